@@ -1,0 +1,79 @@
+"""Turn a stored array into exactly what a model input takes, or say why that would be a guess."""
+
+import numpy as np
+
+from qbisect.errors import InputError
+from qbisect.samples.options import SampleOptions
+from qbisect.samples.records import InputSpec
+
+
+def fit(array: np.ndarray, spec: InputSpec, options: SampleOptions, where: object) -> np.ndarray:
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{where}: holds {array.dtype}, not real numbers. Save numbers for {spec}.")
+    if not np.isfinite(array).all():
+        raise InputError(f"{where}: holds NaN or Inf for {spec}. Remove the sample, or mend what wrote it.")
+    array = _arrange(array, spec, options.layout, where)
+    if spec.dtype.kind == "f" and (array.ndim == 4 or array.dtype == np.uint8):
+        array = _normalize(array, spec, options, where)
+    return _cast(array, spec, where)
+
+
+def _arrange(stored: np.ndarray, spec: InputSpec, layout: str | None, where: object) -> np.ndarray:
+    array = stored[None] if spec.shape and stored.ndim == len(spec.shape) - 1 else stored
+    arranged = _transpose(array, layout or spec.layout, spec.layout)
+    if _matches(arranged, spec):
+        return arranged
+    remedy = "Give samples made for this model, one a file. A stack of samples is given alone, by its own path."
+    for other in ("nchw", "nhwc"):
+        if _matches(_transpose(array, other, spec.layout), spec):
+            remedy = f"If its axes are {other.upper()}, pass --layout {other}."
+    raise InputError(f"{where}: shape {list(stored.shape)} does not fit {spec}. {remedy}")
+
+
+def _transpose(array: np.ndarray, source: str, target: str) -> np.ndarray:
+    return array.transpose([source.index(axis) for axis in target]) if array.ndim == 4 else array
+
+
+def _matches(array: np.ndarray, spec: InputSpec) -> bool:
+    if spec.shape is None:
+        return True
+    # A lone dynamic axis may be a length; the first of several is the batch.
+    wanted = (spec.shape[0] or 1, *spec.shape[1:]) if len(spec.shape) > 1 else spec.shape
+    return array.ndim == len(wanted) and all(want in (None, n) for n, want in zip(array.shape, wanted, strict=True))
+
+
+def _normalize(array: np.ndarray, spec: InputSpec, options: SampleOptions, where: object) -> np.ndarray:
+    if options.scale is None and array.dtype == np.uint8:
+        raise InputError(
+            f"{where}: holds 0..255 pixels, and the range of {spec} is not known. "
+            "Pass --scale (1/255 for 0..1, or 1 to keep them), and --mean if the model subtracts one."
+        )
+    if options.scale is None and options.mean is None:
+        return array
+    axis = spec.layout.index("c")
+    channels = array.shape[axis] if array.ndim == 4 else 1
+
+    def per_channel(flag: str, values: tuple[float, ...]) -> np.ndarray:
+        if len(values) not in (1, channels):
+            raise InputError(
+                f"{where}: {flag} has {len(values)} numbers for {channels} channel(s). Give 1 or one each."
+            )
+        return np.reshape(values, [-1 if i == axis else 1 for i in range(array.ndim)])
+
+    return (array - per_channel("--mean", options.mean or (0.0,))) * per_channel("--scale", options.scale or (1.0,))
+
+
+def _cast(array: np.ndarray, spec: InputSpec, where: object) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = np.array(array, dtype=spec.dtype, order="C")
+    # Between floats, rounding is expected and only overflow is a loss.
+    kept = np.isfinite(cast).all() if array.dtype.kind == spec.dtype.kind == "f" else _same_values(cast, array)
+    if not kept:
+        raise InputError(f"{where}: its {array.dtype} values would change in {spec}. Save them as {spec.dtype}.")
+    return cast
+
+
+def _same_values(cast: np.ndarray, array: np.ndarray) -> bool:
+    # Comparing alone misses integers that floats round; casting back alone misses a wrapped sign.
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(cast, array) and np.array_equal(cast.astype(array.dtype), array)

@@ -1,0 +1,126 @@
+"""Tell how the samples under a path are laid out, and list them without reading them."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from qbisect.errors import InputError, listing
+from qbisect.samples.arrays import reading
+from qbisect.samples.feeds import check_count, file_sample, stacked_samples
+from qbisect.samples.lists import LIST_SUFFIXES, list_lines, listed_files
+from qbisect.samples.names import format_of, is_stray, key_for, natural_order
+from qbisect.samples.options import SampleOptions
+from qbisect.samples.records import InputSpec, SampleSet
+
+Rows = list[list[Path]]  # the files of each sample
+
+
+def find_samples(path: Path, inputs: Sequence[InputSpec], options: SampleOptions) -> SampleSet:
+    with reading(path):
+        if not path.exists():
+            raise InputError(f"{path}: does not exist. Give a folder of samples, a stacked array or a list file.")
+        if path.is_dir():
+            found = _from_folder(path, inputs, options)
+        elif format_of(path) in ("npy", "npz"):
+            found = SampleSet(tuple(stacked_samples(path, inputs, options)), (), (path,))
+        elif path.suffix.lower() in LIST_SUFFIXES:
+            found = _from_list(path, inputs, options)
+        else:
+            found = _from_rows(path.parent, [[path]], inputs, options)
+    if not found.samples:
+        raise InputError(
+            " ".join([f"{path}: holds no samples.", *found.notes])
+            + " Give the folder that holds the .npy, .npz, raw or picture files, or a list file's own path."
+        )
+    return found
+
+
+def _from_rows(root: Path, rows: Rows, inputs: Sequence[InputSpec], options: SampleOptions) -> SampleSet:
+    check_count(root, len(rows))
+    names = [row[0].relative_to(root) if row[0].is_relative_to(root) else row[0] for row in rows]
+    samples = [file_sample(name.as_posix(), row, inputs, options) for name, row in zip(names, rows, strict=True)]
+    files = tuple(dict.fromkeys(file for row in rows for file in row))
+    notes = []
+    has_channels = any(len(spec.shape or ()) == 4 for spec in inputs)
+    if has_channels and options.layout is None and any(format_of(file) == "raw" for file in files):
+        notes.append("Raw files are read in the model's own axis order. If theirs differs, pass --layout.")
+    return SampleSet(tuple(samples), tuple(notes), files)
+
+
+def _from_list(path: Path, inputs: Sequence[InputSpec], options: SampleOptions) -> SampleSet:
+    lines = list_lines(path)
+    check_count(path, len(lines))
+    found = _from_rows(path.parent, [listed_files(path, *line, inputs) for line in lines], inputs, options)
+    return SampleSet(found.samples, found.notes, (path, *found.files))
+
+
+def _from_folder(folder: Path, inputs: Sequence[InputSpec], options: SampleOptions) -> SampleSet:
+    entries = _entries(folder)
+    notes = []
+    data_sets = [entry for entry in entries if re.fullmatch(r"test_data_set_\d+", entry.name) and entry.is_dir()]
+    if data_sets or (folder / "input_0.pb").is_file():
+        rows = [_data_set_files(data_set) for data_set in data_sets or [folder]]
+    elif input_folders := _input_folders(folder, entries, inputs):
+        rows = _pair(input_folders)
+        if any(len({file.stem for file in row}) > 1 for row in rows):
+            notes.append(f"File names differ between the inputs' folders in {folder}, so they are paired in order.")
+        entries += [entry for input_folder in input_folders for entry in _entries(input_folder)]
+    else:
+        rows = [[file] for file in _sample_files(folder)]
+    found = _from_rows(folder, rows, inputs, options)
+    used = {part for file in found.files for part in (file, *file.parents)}
+    if skipped := [entry.relative_to(folder).as_posix() for entry in entries if entry not in used]:
+        notes.append(f"Skipped in {folder}: {listing(skipped)}.")
+    return SampleSet(found.samples, (*notes, *found.notes), found.files)
+
+
+def _entries(folder: Path) -> list[Path]:
+    with reading(folder):
+        return sorted(folder.iterdir(), key=natural_order)
+
+
+def _sample_files(folder: Path) -> list[Path]:
+    # A broken link is kept, so that reading it reports it.
+    files = [entry for entry in _entries(folder) if not is_stray(entry) and (entry.is_file() or not entry.exists())]
+    counts = Counter(format_of(file) for file in files)
+    if counts["raw"] < max(counts.values(), default=0):  # a few files of unknown suffix among known ones are strays
+        del counts["raw"]
+    if len(counts) > 1:
+        examples = {format_of(file): file.name for file in files if format_of(file) in counts}
+        raise InputError(
+            f"{folder}: mixes kinds of sample, such as {listing(examples.values())}. "
+            "Keep one kind in the folder, or name the samples in a list file."
+        )
+    return [file for file in files if format_of(file) in counts]
+
+
+def _data_set_files(folder: Path) -> list[Path]:
+    files = [entry for entry in _entries(folder) if re.fullmatch(r"input_\d+\.pb", entry.name)]
+    if not files:
+        raise InputError(f"{folder}: holds no input_0.pb. Add the inputs, or remove the folder.")
+    return files
+
+
+def _input_folders(folder: Path, entries: Sequence[Path], inputs: Sequence[InputSpec]) -> list[Path]:
+    """A folder for each input, or none at all."""
+    folders = {entry.name: entry for entry in entries if entry.is_dir()}
+    for spec in inputs:  # a name with '/' in it may have become nested folders
+        parts = [part for part in spec.name.split("/") if part]
+        if len(parts) > 1 and ".." not in parts and folder.joinpath(*parts).is_dir():
+            folders[spec.name] = folder.joinpath(*parts)
+    found = {spec.name: folders[key] for spec in inputs if (key := key_for(spec, folders)) is not None}
+    if not found or any(format_of(entry) != "raw" and not is_stray(entry) for entry in entries):
+        return []
+    if len(set(found.values())) < len(inputs):
+        missing = listing(spec.name for spec in inputs if spec.name not in found) or listing(found)
+        raise InputError(f"{folder}: has no folder for the input {missing}. Add one under the input's exact name.")
+    return list(found.values())
+
+
+def _pair(input_folders: Sequence[Path]) -> Rows:
+    columns = [_sample_files(folder) for folder in input_folders]
+    if len({len(column) for column in columns}) > 1:
+        counts = listing(f"{folder} ({len(files)})" for folder, files in zip(input_folders, columns, strict=True))
+        raise InputError(f"{counts}: the numbers of samples differ. Give every input one file for each sample.")
+    return [list(row) for row in zip(*columns, strict=True)]

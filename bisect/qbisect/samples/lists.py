@@ -1,0 +1,55 @@
+"""List files: RKNN's dataset.txt and QNN's input_list.txt. A line names the files of one sample."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from qbisect.errors import InputError
+from qbisect.samples.arrays import check_sample_size, reading
+from qbisect.samples.names import keys_for
+from qbisect.samples.records import InputSpec
+
+LIST_SUFFIXES = (".txt", ".lst", ".list")
+
+
+def list_lines(path: Path) -> list[tuple[int, str]]:
+    """The numbered lines that name a sample. QNN names its outputs on lines that start with # or %."""
+    with reading(path):
+        check_sample_size(path, path.stat().st_size)
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
+    lines = enumerate((line.strip() for line in text.split("\n")), start=1)
+    return [(number, line) for number, line in lines if line and line[0] not in "#%"]
+
+
+def listed_files(path: Path, number: int, line: str, inputs: Sequence[InputSpec]) -> list[Path]:
+    where = f"{path}, line {number}"
+    if ":=" in line:
+        parts = re.split(r"(?:^|\s+)(\S+?):=", line)
+        named = dict(zip(parts[1::2], parts[2::2], strict=True))
+        if parts[0] or len(named) < len(parts) // 2:
+            raise InputError(f"{where}: a file has no name, or a name comes twice. Write name:=path for each input.")
+        texts = [named[key] for key in keys_for(inputs, named, where)]
+    else:
+        texts = [line] if len(inputs) == 1 else _split(line, path.parent)
+    files = [_resolve(text, path.parent) for text in texts]
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"{where}: there is no file {file}. Give paths from the list's folder, or absolute ones.")
+    return files
+
+
+def _split(line: str, folder: Path) -> list[str]:
+    """A space may part two paths or lie inside one, so a path ends at the first space where it names a file."""
+    texts, start = [], 0
+    for gap in re.finditer(r"\s+", line):
+        if _resolve(line[start : gap.start()], folder).is_file():
+            texts.append(line[start : gap.start()])
+            start = gap.end()
+    return [*texts, line[start:]]
+
+
+def _resolve(text: str, folder: Path) -> Path:
+    return folder / text.strip().strip('"').replace("\\", "/")

@@ -1,0 +1,58 @@
+"""What the user must say because the files do not."""
+
+import re
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
+
+RAW_DTYPES = ("float32", "float16", "float64", "uint8", "int8", "uint16", "int16", "int32", "int64", "bool")
+
+
+class SampleOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    raw_dtype: str | None = Field(None, description="Element type of raw sample files, such as float32 or uint8.")
+    layout: Literal["nchw", "nhwc"] | None = Field(None, description="Axis order of 4-D samples, if not the model's.")
+    resize: Literal["stretch", "letterbox"] | None = Field(None, description="How pictures get the model's size.")
+    size: str | None = Field(None, description="WxH of pictures or raw files, where the model's size is dynamic.")
+    color: Literal["rgb", "bgr", "gray"] | None = Field(None, description="Channels that the model takes of pictures.")
+    mean: tuple[FiniteFloat, ...] | None = Field(None, description="Taken from pixels: one number, or one a channel.")
+    scale: tuple[FiniteFloat, ...] | None = Field(None, description="input = (pixel - mean) * scale, such as 1/255.")
+
+    @field_validator("raw_dtype")
+    @classmethod
+    def _known_dtype(cls, value: str | None) -> str | None:
+        if value is not None and value not in RAW_DTYPES:
+            raise ValueError(f"give one of {', '.join(RAW_DTYPES)}")
+        return value
+
+    @field_validator("size")
+    @classmethod
+    def _width_by_height(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"[1-9][0-9]*x[1-9][0-9]*", value):
+            raise ValueError("give width and height, such as 640x480")
+        return value
+
+    @field_validator("mean", "scale", mode="before")
+    @classmethod
+    def _numbers(cls, value: object) -> tuple[float, ...] | None:
+        if value is None:
+            return None
+        items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+        try:
+            return tuple(_quotient(str(item)) for item in items or [""])
+        except (ValueError, ArithmeticError):
+            raise ValueError("give one number or one a channel, such as 1/255 or 123.7,116.3,103.5") from None
+
+    def shape_for(self, shape: tuple[int | None, ...], layout: str) -> dict[str, int | None]:
+        """A 4-D shape by axis letter, with --size in place of a dynamic width and height."""
+        axes = dict(zip(layout, shape, strict=True))
+        if self.size:
+            width, height = map(int, self.size.split("x"))
+            axes |= {"w": axes["w"] or width, "h": axes["h"] or height}
+        return axes
+
+
+def _quotient(text: str) -> float:
+    top, slash, bottom = text.partition("/")
+    return float(top) / float(bottom) if slash else float(top)
