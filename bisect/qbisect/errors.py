@@ -12,3 +12,7 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     shown = [str(name) for name in names]
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
+
+
+class Unreadable(Exception):
+    """A model that its reader cannot use. The caller, which knows the file, turns it into an InputError."""

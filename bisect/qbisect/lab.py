@@ -1,0 +1,129 @@
+"""The one gate for all work on the workers. Each result is stored under a hash of all that it depends on."""
+
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+import qbisect_workers
+from qbisect.progress import Progress
+from qbisect_workers.blobs import digest, pack, unpack
+from qbisect_workers.probes import Measure, Probe, Scorer
+from qbisect_workers.runtime import Arrays
+from qbisect_workers.worker import Subject, Task
+
+T = TypeVar("T")
+TASK_INFERENCES = 32  # small enough to lose, large enough to outweigh its sessions and the float pass
+TASKS_FOR_A_WORKER = 2
+
+
+class Pool(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[Any]:
+        """Records with the task's `index`, its `result`, and the `node` and `seconds` that it took."""
+
+
+@dataclass
+class Work:
+    probes: set[str] = field(default_factory=set)
+    inferences: int = 0  # run this time
+    reused: int = 0  # found from an earlier run
+    nodes: Counter[str] = field(default_factory=Counter)
+    batches: list[list[float]] = field(default_factory=list)  # the seconds of each task
+
+
+class Lab:
+    def __init__(self, pool: Pool, store: Path, progress: Progress) -> None:
+        self.pool, self.progress, self.work = pool, progress, Work()
+        self._seen: set[str] = set()
+        self._db = sqlite3.connect(store)
+        self._db.execute("PRAGMA synchronous = OFF")  # the journal still makes it survive a killed process
+        self._db.execute("CREATE TABLE IF NOT EXISTS results (key TEXT PRIMARY KEY, value BLOB)")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def measure(
+        self, subject: Subject, scorer: Scorer, reference: Probe, probes: Sequence[Probe], samples: Sequence[str]
+    ) -> list[np.ndarray]:
+        """For each probe, a row for each sample."""
+        setting = _key(subject, scorer, reference)
+        keys = [_key(setting, probe) for probe in probes]
+        self.work.probes.update(keys)
+        lacking = defaultdict(list)  # probes, by the samples that they lack
+        for key, probe in dict(zip(keys, probes, strict=True)).items():
+            if missing := tuple(sample for sample in dict.fromkeys(samples) if not self._has(key + sample)):
+                lacking[missing].append((key, probe))
+        shares = [share for missing, group in lacking.items() for share in self._shares(group, missing)]
+        tasks = [Measure(subject, scorer, reference, tuple(p for _, p in group), some) for group, some in shares]
+        for index, table in self._run(tasks, [len(group) * len(some) for group, some in shares]):
+            group, some = shares[index]
+            self._store(
+                (key + sample, row.tobytes())
+                for sample, rows in zip(some, table, strict=True)
+                for (key, _), row in zip(group, rows, strict=True)
+            )
+        return [np.array([np.frombuffer(self._load(key + sample)) for sample in samples]) for key in keys]
+
+    def perform(self, tasks: Sequence[Task], effort: int = 1) -> list[Arrays]:
+        """The arrays that each task returns. `effort` is a task's worth in inferences, for the progress bar."""
+        keys = [_key(task) for task in tasks]
+        lacking = list({key: task for key, task in zip(keys, tasks, strict=True) if not self._has(key)}.items())
+        for index, arrays in self._run([task for _, task in lacking], [1] * len(lacking), effort):
+            self._store([(lacking[index][0], pack(arrays))])
+        return [unpack(self._load(key)) for key in keys]
+
+    def _shares(self, probes: Sequence[T], samples: Sequence[str]) -> Iterator[tuple[Sequence[T], tuple[str, ...]]]:
+        """Split by probes first, as a worker must build a probe's sessions, and by samples if that leaves too few."""
+        wanted = max(TASKS_FOR_A_WORKER * self.pool.size, len(probes) * len(samples) // TASK_INFERENCES)
+        by_probes = min(len(probes), wanted)
+        by_samples = min(len(samples), max(-(-self.pool.size // by_probes), wanted // by_probes // 2))
+        if self.pool.size > 1 and by_probes < 2 * self.pool.size and by_probes % self.pool.size:
+            by_samples = min(len(samples), max(by_samples, self.pool.size))
+        for first in range(by_probes):
+            for start in range(by_samples):
+                yield probes[first::by_probes], tuple(samples[start::by_samples])
+
+    def _run(self, tasks: Sequence[Task], inferences: Sequence[int], effort: int = 1) -> Iterator[tuple[int, Any]]:
+        if tasks:
+            self.progress.expect(sum(inferences) * effort)
+            self.work.batches.append([])
+        for done in self.pool.run(tasks):
+            yield done.index, done.result
+            self.work.inferences += inferences[done.index]
+            self.work.nodes[done.node] += 1
+            self.work.batches[-1].append(round(done.seconds, 3))
+            self.progress.advance(inferences[done.index] * effort)
+
+    def _has(self, key: str) -> bool:
+        found = self._db.execute("SELECT 1 FROM results WHERE key = ?", (key,)).fetchone() is not None
+        self.work.reused += found and key not in self._seen
+        self._seen.add(key)
+        return found
+
+    def _load(self, key: str) -> bytes:
+        return self._db.execute("SELECT value FROM results WHERE key = ?", (key,)).fetchone()[0]
+
+    def _store(self, entries: Any) -> None:
+        with self._db:
+            self._db.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", entries)
+
+
+def _key(*parts: object) -> str:
+    """Tasks and probes are frozen dataclasses of plain values, so their repr says all that they depend on."""
+    return digest(repr((_code_version(), *parts)).encode())
+
+
+@cache
+def _code_version() -> str:
+    folders = (Path(qbisect_workers.__file__).parent, Path(__file__).parent / "metrics")
+    sources = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
+    return digest(sources + version("onnxruntime").encode())

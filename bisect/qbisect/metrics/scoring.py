@@ -1,0 +1,82 @@
+"""What every metric shares: the rows that workers return, and the protocol that reads them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from qbisect.metrics.parts import Part
+from qbisect_workers.probes import Outputs
+
+EXACT_DB = 150.0  # stands for no error at all; float32 itself ends near there
+
+
+def decibels(signal: np.ndarray | float, noise: np.ndarray | float) -> np.ndarray:
+    tiny = np.finfo(float).tiny
+    ratio_db = 10 * (np.log10(np.maximum(signal, tiny)) - np.log10(np.maximum(noise, tiny)))
+    return np.where(np.equal(noise, 0), EXACT_DB, np.clip(ratio_db, -EXACT_DB, EXACT_DB))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One model's statistics, a row for each sample."""
+
+    noise: np.ndarray  # a column for each part of the outputs
+    signal: np.ndarray
+    tally: np.ndarray  # the metric's own columns
+    typical: np.ndarray  # each part's usual signal
+
+    def __len__(self) -> int:
+        return len(self.noise)
+
+    def take(self, samples: Sequence[int] | np.ndarray) -> "Rows":
+        return Rows(self.noise[samples], self.signal[samples], self.tally[samples], self.typical)
+
+    @property
+    def parts_db(self) -> np.ndarray:
+        return decibels(self.signal.sum(axis=0), self.noise.sum(axis=0))
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: ClassVar[str]
+    unit: ClassVar[str] = ""
+    healthy: ClassVar[float | None] = None  # from here up nothing needs doing; None leaves that to the worst part
+    broken: ClassVar[float] = -np.inf  # below this a model is of no use
+
+    def check(self, reference: Outputs) -> None:
+        """Raise InputError if the metric cannot read outputs like these."""
+
+    def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
+        return ()
+
+    def score(self, rows: Rows) -> float:
+        raise NotImplementedError
+
+    def loss(self, rows: Rows) -> np.ndarray:
+        """For each sample, a smooth error that steers the search. Independent sources of it add up."""
+        return (rows.noise / rows.typical).sum(axis=1)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Runs on the workers, and turns outputs into a row."""
+
+    metric: Metric
+    parts: tuple[Part, ...]
+
+    def row(self, reference: Outputs, outputs: Outputs) -> np.ndarray:
+        # An output that lost its shape, or its numbers, has lost all of its signal.
+        outputs = [
+            output if output.shape == expected.shape and np.isfinite(output.sum()) else np.zeros_like(expected)
+            for expected, output in zip(reference, outputs, strict=True)
+        ]
+        errors = [output - expected for expected, output in zip(reference, outputs, strict=True)]
+        powers = (Part.powers(self.parts, arrays) for arrays in (errors, reference))
+        return np.concatenate([*powers, self.metric.tally(reference, outputs)], dtype=float)
+
+    def rows(self, table: np.ndarray) -> Rows:
+        count = len(self.parts)
+        typical = np.array([part.power or 1.0 for part in self.parts])
+        return Rows(table[:, :count], table[:, count : 2 * count], table[:, 2 * count :], typical)

@@ -1,0 +1,48 @@
+"""Metrics of the outputs as signals, for a model of any task."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qbisect.metrics.scoring import Metric, Rows, decibels
+from qbisect_workers.probes import Outputs
+
+BROKEN_DB = 10.0  # the noise has a third of the signal's amplitude
+
+
+class Auto(Metric):
+    """The SQNR of the worst part of the outputs."""
+
+    name, unit, broken = "auto", "dB", BROKEN_DB
+
+    def score(self, rows: Rows) -> float:
+        return float(rows.parts_db.min())
+
+
+class Sqnr(Metric):
+    """Signal over noise, with the power of each pooled over outputs and samples."""
+
+    name, unit, broken = "sqnr", "dB", BROKEN_DB
+
+    def score(self, rows: Rows) -> float:
+        return float(decibels(rows.signal.sum(), rows.noise.sum()))
+
+    def loss(self, rows: Rows) -> np.ndarray:
+        return rows.noise.sum(axis=1) / rows.typical.sum()
+
+
+class Cosine(Metric):
+    """The cosine of all outputs as one vector, averaged over samples."""
+
+    name, broken = "cosine", 0.95
+
+    def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
+        expected, got = (np.concatenate([array.ravel() for array in arrays], dtype=float) for arrays in (reference, outputs))
+        norms = np.linalg.norm(expected) * np.linalg.norm(got)
+        return [expected @ got / norms if norms else float(np.array_equal(expected, got))]
+
+    def score(self, rows: Rows) -> float:
+        return float(rows.tally.mean())
+
+    def loss(self, rows: Rows) -> np.ndarray:
+        return np.maximum(1 - rows.tally[:, 0], 0)

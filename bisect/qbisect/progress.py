@@ -1,0 +1,43 @@
+"""How far a job is, and how long it may still take."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Status:
+    stage: str
+    share: float
+    seconds_left: float | None
+
+
+class Progress:
+    """Stages say how much work they expect; a search finds more as it goes, so the share is an estimate."""
+
+    def __init__(self, show: Callable[[Status], None] = lambda _: None) -> None:
+        self._show = show
+        self._started: float | None = None
+        self._stage, self._share = "Starting", 0.0
+        self._done = self._queued = 0
+        self._rest = self._later = 0  # expected in this stage, and after it
+
+    def stage(self, name: str, expected: int, later: int) -> None:
+        self._stage, self._rest, self._later = name, expected, later
+        self._report()
+
+    def expect(self, work: int) -> None:
+        self._started = self._started or time.monotonic()
+        self._queued += work
+        self._rest = max(self._rest - work, 0)
+
+    def advance(self, work: int) -> None:
+        self._done += work
+        self._queued -= work
+        self._report()
+
+    def _report(self) -> None:
+        left = self._queued + self._rest + self._later
+        self._share = max(self._share, min(self._done / max(self._done + left, 1), 0.99))
+        seconds = (time.monotonic() - self._started) * left / self._done if self._started and self._done else None
+        self._show(Status(self._stage, self._share, seconds))

@@ -1,0 +1,59 @@
+"""Models and samples as bytes that are named by their content, so that each reaches a node once."""
+
+import hashlib
+import io
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """Named arrays as consecutive .npy records. Equal arrays give equal bytes, which a zip's timestamps would not."""
+    stream = io.BytesIO()
+    for array in (np.array(list(arrays), str), *arrays.values()):
+        np.save(stream, array, allow_pickle=False)
+    return stream.getvalue()
+
+
+def unpack(content: bytes) -> dict[str, np.ndarray]:
+    stream = io.BytesIO(content)
+    return {str(name): np.load(stream) for name in np.load(stream)}
+
+
+class Catalog:
+    """The driver's side: how to get each blob. Samples stay in their files until a node needs them."""
+
+    def __init__(self) -> None:
+        self._readers: dict[str, Callable[[], bytes]] = {}
+
+    def add(self, content: bytes) -> str:
+        return self.add_lazily(lambda: content)
+
+    def add_lazily(self, read: Callable[[], bytes]) -> str:
+        key = digest(read())
+        self._readers[key] = read
+        return key
+
+    def read(self, key: str) -> bytes:
+        return self._readers[key]()
+
+
+class Shelf:
+    """A node's side: a folder that its workers share."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def write(self, key: str, offset: int, piece: bytes) -> None:
+        with (self.folder / key).open("r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(piece)
+
+    def read(self, key: str) -> bytes:
+        return (self.folder / key).read_bytes()
