@@ -6,9 +6,7 @@ TOOLS_DIR holds judge.py and sweep.py. QBISECT_CORPUS and QBISECT_TOOLCHAIN name
 A peer's run takes many minutes, so it is kept in WORK_DIR and used again; delete its file to measure it anew.
 """
 
-import argparse
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -62,5 +60,7 @@ class Bench:
             if not link.exists():
                 link.symlink_to(self.corpus / model / "cal")
             program = self.toolchain / "bin" / "hmct-debugger"
-            kept.write_text(json.dumps(self.timed(program, "get-sensitivity-of-nodes", calibrated, data, "-d", samples)))
+            kept.write_text(
+                json.dumps(self.timed(program, "get-sensitivity-of-nodes", calibrated, data, "-d", samples))
+            )
         return json.loads(kept.read_text())

@@ -46,19 +46,27 @@ class Net:
         self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
         return self.constants[-1].name
 
-    def conv(self, x: str, channels: tuple[int, int], size: int = 1, group: int = 1, stride: int = 1, spread: float = 0) -> str:
+    def conv(
+        self, x: str, channels: tuple[int, int], size: int = 1, group: int = 1, stride: int = 1, spread: float = 0
+    ) -> str:
         """`spread` makes the output channels differ in range by that many powers of ten, which int8 does not like."""
         shape = (channels[1], channels[0] // group, size, size)
         gains = np.logspace(0, spread, channels[1]).reshape(-1, 1, 1, 1)
         weights = self.random.normal(size=shape) * gains / np.sqrt(np.prod(shape[1:]))
         bias = self.random.normal(size=channels[1]) / 10
-        return self.op("Conv", x, weights, bias, group=group, strides=[stride] * 2, pads=[size // 2] * 4, kernel_shape=[size] * 2)
+        return self.op(
+            "Conv", x, weights, bias, group=group, strides=[stride] * 2, pads=[size // 2] * 4, kernel_shape=[size] * 2
+        )
 
     def model(self, *outputs: str) -> onnx.ModelProto:
-        inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in self.inputs.items()]
+        inputs = [
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in self.inputs.items()
+        ]
         ends = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
         graph = helper.make_graph(self.nodes, "tiny", inputs, ends, self.constants)
-        return onnx.shape_inference.infer_shapes(helper.make_model(graph, ir_version=6, opset_imports=[helper.make_opsetid("", 11)]))
+        return onnx.shape_inference.infer_shapes(
+            helper.make_model(graph, ir_version=6, opset_imports=[helper.make_opsetid("", 11)])
+        )
 
 
 def every_op() -> onnx.ModelProto:
@@ -90,18 +98,27 @@ def every_op() -> onnx.ModelProto:
         lambda x: op("PRelu", x, np.linspace(0.1, 0.4, 8).reshape(8, 1, 1)),
         lambda x: op("Clip", x, 0.0, 6.0),
         lambda x: op("Pad", x, [0, 0, 1, 2, 0, 0, 2, 1], 0.5),
-        lambda x: op("Resize", x, np.zeros(0), [1.0, 1, 2, 2], mode="linear", coordinate_transformation_mode="half_pixel"),
+        lambda x: op(
+            "Resize", x, np.zeros(0), [1.0, 1, 2, 2], mode="linear", coordinate_transformation_mode="half_pixel"
+        ),
         lambda x: op("Resize", x, np.zeros(0), [1.0, 1, 1.5, 1.5], mode="cubic"),
         lambda x: net.conv(op("SpaceToDepth", x, blocksize=2), (32, 8)),
         lambda x: net.conv(op("DepthToSpace", x, blocksize=2, mode="CRD"), (2, 8)),
         lambda x: op("ConvTranspose", x, net.random.normal(size=(8, 4, 2, 2)) / 3, strides=[2, 2], kernel_shape=[2, 2]),
-        lambda x: op("ConvTranspose", x, net.random.normal(size=(8, 1, 2, 2)), strides=[2, 2], kernel_shape=[2, 2], group=8),
+        lambda x: op(
+            "ConvTranspose", x, net.random.normal(size=(8, 1, 2, 2)), strides=[2, 2], kernel_shape=[2, 2], group=8
+        ),
         layer_norm,
         shuffle,
         focus,
         lambda x: op("Reciprocal", op("Add", op("Sqrt", op("Mul", x, x)), 1.0)),
     ]
-    return net.model(*(net.conv(branch(net.conv("x", (4, 8))), (4 if index == 14 else 8, 2)) for index, branch in enumerate(branches)))
+    return net.model(
+        *(
+            net.conv(branch(net.conv("x", (4, 8))), (4 if index == 14 else 8, 2))
+            for index, branch in enumerate(branches)
+        )
+    )
 
 
 def uneven() -> onnx.ModelProto:
@@ -160,10 +177,19 @@ def make(name: str, toolchain: Toolchain, vendor: VendorProcess) -> None:
             shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
             (folder / f"cal_{value.name}").mkdir()
             for index in range(SAMPLES):
-                sample = random.integers(256, size=shape, dtype=np.uint8) if inputs is PICTURES else random.normal(size=shape).astype(np.float32)
+                sample = (
+                    random.integers(256, size=shape, dtype=np.uint8)
+                    if inputs is PICTURES
+                    else random.normal(size=shape).astype(np.float32)
+                )
                 sample.tofile(folder / f"cal_{value.name}" / f"{index:02d}.bin")
         config = {
-            "model_parameters": {"onnx_model": "tiny.onnx", "march": march, "output_model_file_prefix": "tiny", "debug_mode": "dump_calibration_data"},
+            "model_parameters": {
+                "onnx_model": "tiny.onnx",
+                "march": march,
+                "output_model_file_prefix": "tiny",
+                "debug_mode": "dump_calibration_data",
+            },
             "input_parameters": inputs,
             "calibration_parameters": {
                 "cal_data_dir": ";".join(f"cal_{value.name}" for value in model.graph.input),
@@ -194,7 +220,9 @@ def record_vendor(folder: Path, vendor: VendorProcess) -> None:
 def keep(folder: Path, place: Path) -> None:
     """Copy what the tests need, without the paths of the machine that built it."""
     shutil.rmtree(place, ignore_errors=True)
-    shutil.copytree(folder, place, ignore=shutil.ignore_patterns("calibration_data", "*.html", "tiny.bin", "*quant_info.json", ".*"))
+    shutil.copytree(
+        folder, place, ignore=shutil.ignore_patterns("calibration_data", "*.html", "tiny.bin", "*quant_info.json", ".*")
+    )
     for path in place.glob("model_output/*.onnx"):
         model = onnx.load(path)
         model.ClearField("metadata_props")

@@ -27,6 +27,9 @@ class Pool(Protocol):
     @property
     def size(self) -> int: ...
 
+    @property
+    def has_toolchain(self) -> bool: ...
+
     def run(self, tasks: Sequence[Task]) -> Iterator[Any]:
         """Records with the task's `index`, its `result`, and the `node` and `seconds` that it took."""
 

@@ -54,12 +54,14 @@ def external_files(path: Path, model: onnx.ModelProto | None = None) -> list[Pat
 def tidy(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    _sort_nodes(model.graph, path)
+    sort_nodes(model.graph, path)
     if opset_of(model) < OLDEST_OPSET:
         try:
             model = onnx.version_converter.convert_version(model, 11)
         except RuntimeError as error:
-            raise InputError(f"{path}: its opset is too old to convert ({error}). Export it at opset 11 or later.") from None
+            raise InputError(
+                f"{path}: its opset is too old to convert ({error}). Export it at opset 11 or later."
+            ) from None
     graph = model.graph
     _hoist_constants(graph)
     inputs = fed_inputs(graph)
@@ -84,7 +86,9 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not (model.graph.node and model.graph.output and model.opset_import):
         raise InputError(f"{path}: this is not an ONNX model, or it is truncated. Export or copy it again.")
     if len(model.graph.node) > limits.MODEL_NODES:
-        raise InputError(f"{path}: {len(model.graph.node):,} nodes are past the limit of {limits.MODEL_NODES:,}. {TOO_BIG}")
+        raise InputError(
+            f"{path}: {len(model.graph.node):,} nodes are past the limit of {limits.MODEL_NODES:,}. {TOO_BIG}"
+        )
     return model
 
 
@@ -96,7 +100,7 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
             yield from _tensors(body)
 
 
-def _sort_nodes(graph: onnx.GraphProto, path: Path) -> None:
+def sort_nodes(graph: onnx.GraphProto, path: Path) -> None:
     """A topological order that keeps the file's own wherever it can."""
     given = {value.name for value in (*graph.input, *graph.initializer)}
     missing = [set(reads(node)) - given for node in graph.node]
@@ -113,7 +117,9 @@ def _sort_nodes(graph: onnx.GraphProto, path: Path) -> None:
                 if not missing[index]:
                     heapq.heappush(ready, index)
     if readers:
-        raise InputError(f"{path}: the graph is broken: nothing computes {listing(readers, 3)}. Export the model again.")
+        raise InputError(
+            f"{path}: the graph is broken: nothing computes {listing(readers, 3)}. Export the model again."
+        )
     replace_nodes(graph, order)
 
 

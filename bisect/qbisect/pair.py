@@ -20,7 +20,13 @@ from qbisect.twin import Twin
 from qbisect_workers.runtime import ModelError, OrtSession
 from qbisect_workers.subgraphs import reads, shape_of, varying_tensors
 
-DYNAMIC_OPS = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits", "DequantizeLinear")
+DYNAMIC_OPS = (
+    "DynamicQuantizeLinear",
+    "DynamicQuantizeMatMul",
+    "DynamicQuantizeLSTM",
+    "MatMulNBits",
+    "DequantizeLinear",
+)
 DECIDING_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK")
 LEARNED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -93,7 +99,9 @@ def reading(path: Path) -> Iterator[None]:
     except Unreadable as error:
         raise InputError(f"{path}: {error}") from None
     except ModelError as error:
-        raise InputError(f"{path}: onnxruntime cannot load its pair: {error}\nExport it in standard ONNX ops.") from None
+        raise InputError(
+            f"{path}: onnxruntime cannot load its pair: {error}\nExport it in standard ONNX ops."
+        ) from None
 
 
 def showing(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
@@ -137,18 +145,24 @@ def _compatible(one: onnx.ValueInfoProto, other: onnx.ValueInfoProto) -> bool:
         return False
     if shapes[0] is None or shapes[1] is None:
         return True
-    return len(shapes[0]) == len(shapes[1]) and all(a == b or None in (a, b) for a, b in zip(shapes[0], shapes[1], strict=True))
+    return len(shapes[0]) == len(shapes[1]) and all(
+        a == b or None in (a, b) for a, b in zip(shapes[0], shapes[1], strict=True)
+    )
 
 
 def _described(values: Sequence[onnx.ValueInfoProto]) -> str:
     kinds = (TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower() for value in values)
-    return listing(f"{value.name} {kind}{list(shape_of(value) or [])}" for value, kind in zip(values, kinds, strict=True))
+    return listing(
+        f"{value.name} {kind}{list(shape_of(value) or [])}" for value, kind in zip(values, kinds, strict=True)
+    )
 
 
 def _check_related(float_model: onnx.ModelProto, quantized: onnx.ModelProto, twin: Twin, unrelated: str) -> None:
     """Another checkpoint of the same network passes: that is for the search to report."""
     ours, theirs = (
-        Counter(int(np.prod(tensor.dims)) for tensor in model.graph.initializer if sum(size > 1 for size in tensor.dims) > 1)
+        Counter(
+            int(np.prod(tensor.dims)) for tensor in model.graph.initializer if sum(size > 1 for size in tensor.dims) > 1
+        )
         for model in (quantized, float_model)
     )
     found = twin.dialect == "qdq" and twin.alignment.weights_found
@@ -171,7 +185,9 @@ def _matched_outputs(twin: Twin, float_model: onnx.ModelProto, unrelated: str) -
         slot = twin.topology.producers[name].input[0]
         matched[name] = names.get(name) or (twin.by_slot[slot].tensor if slot in twin.by_slot else name)
         if matched[name] not in known:
-            raise InputError(unrelated % f"the float model has no tensor {matched[name]}, which an integer output is made from")
+            raise InputError(
+                unrelated % f"the float model has no tensor {matched[name]}, which an integer output is made from"
+            )
     return list(matched), list(matched.values())
 
 

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+TOO_EARLY = 0.05  # to tell the time left
+
 
 @dataclass(frozen=True)
 class Status:
@@ -17,7 +19,7 @@ class Progress:
 
     def __init__(self, show: Callable[[Status], None] = lambda _: None) -> None:
         self._show = show
-        self._started: float | None = None
+        self._first: tuple[float, int] | None = None
         self._stage, self._share = "Starting", 0.0
         self._done = self._queued = 0
         self._rest = self._later = 0  # expected in this stage, and after it
@@ -27,11 +29,11 @@ class Progress:
         self._report()
 
     def expect(self, work: int) -> None:
-        self._started = self._started or time.monotonic()
         self._queued += work
         self._rest = max(self._rest - work, 0)
 
     def advance(self, work: int) -> None:
+        self._first = self._first or (time.monotonic(), work)  # before it, the workers were starting
         self._done += work
         self._queued -= work
         self._report()
@@ -39,5 +41,7 @@ class Progress:
     def _report(self) -> None:
         left = self._queued + self._rest + self._later
         self._share = max(self._share, min(self._done / max(self._done + left, 1), 0.99))
-        seconds = (time.monotonic() - self._started) * left / self._done if self._started and self._done else None
+        seconds = None
+        if self._first and self._share >= TOO_EARLY and self._done > self._first[1]:
+            seconds = (time.monotonic() - self._first[0]) * left / (self._done - self._first[1])
         self._show(Status(self._stage, self._share, seconds))

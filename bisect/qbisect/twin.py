@@ -6,7 +6,7 @@ Each quantizer of the model is an Identity node in the graph, and the Identity's
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,6 +16,7 @@ import onnx
 from qbisect.graphs import MOVING_OPS, Topology, data_inputs
 from qbisect_workers.edits import Edit, Grid, Quantize, Swap
 
+SAME_STEP = 0.002  # two steps this close drift apart by half a step over 8 bits
 WEIGHTED_OPS = frozenset(["Conv", "ConvTranspose", "Gemm", "MatMul", "Gather", "LSTM", "GRU", "RNN"])
 
 
@@ -46,10 +47,19 @@ class Weight:
 
 @dataclass(frozen=True)
 class Site:
-    """Quantizers that round the same values to the same grid, so that raising one alone gains nothing."""
+    """Quantizers that round the same values in the same steps, so that raising one alone gains nothing.
+
+    They lie on both sides of a Reshape, a MaxPool or a Concat, or of a Mul or an Add with one number. Behind such an
+    Add the two grids are shifted against each other, which moves every value the same way: a probe must see both.
+    """
 
     quantizers: tuple[Quantizer, ...]
     head: Quantizer  # the one to name
+    unshifted: tuple[Quantizer, ...]  # those before the first such Add; raising the others ends the shift
+
+    @property
+    def shifted(self) -> tuple[Quantizer, ...]:
+        return self.quantizers[len(self.unshifted) :]
 
     @property
     def raisable(self) -> bool:
@@ -100,37 +110,60 @@ class Twin:
 
     @cached_property
     def sites(self) -> tuple[Site, ...]:
+        def in_step(feeder: Quantizer, quantizer: Quantizer, gain: float) -> bool:
+            one, other = feeder.grid, quantizer.grid
+            alike = (one.bits, len(one.scales)) == (other.bits, len(other.scales))
+            return alike and np.allclose(np.multiply(one.scales, gain), other.scales, rtol=SAME_STEP, atol=0)
+
         sites = []
-        for group in self.linked(lambda one, other: one.grid == other.grid):
+        for group in self._linked(in_step, self._gain):
             joins = [q for q in group if (node := self.producer(q)) and node.op_type == "Concat"]
-            sites.append(Site(group, (joins or group)[0]))
+            adds = [
+                at for at, q in enumerate(group) if at and (node := self.producer(q)) and node.op_type in ("Add", "Sub")
+            ]
+            sites.append(Site(group, (joins or group)[0], group[: min(adds, default=len(group))]))
         return tuple(sites)
+
+    @cached_property
+    def families(self) -> list[tuple[Quantizer, ...]]:
+        """The quantizers that moving ops join, whatever their grids."""
+        return self._linked(
+            lambda *_: True, lambda node: (data_inputs(node), 1.0) if node.op_type in MOVING_OPS else ((), 0)
+        )
 
     def producer(self, quantizer: Quantizer) -> onnx.NodeProto | None:
         return self.topology.producers.get(self.topology.origin(quantizer.slot))
 
-    def feeders(self, quantizer: Quantizer) -> list[Quantizer]:
-        """The nearest quantizers whose values reach this one unchanged."""
-        found, pending, seen = [], list(self.topology.producers[quantizer.slot].input), set()
-        while pending:
-            name = pending.pop()
-            node = self.topology.producers.get(name)
-            if name in self.by_slot:
-                found.append(self.by_slot[name])
-            elif node and node.op_type in MOVING_OPS and name not in seen:
-                seen.add(name)
-                pending += data_inputs(node)
-        return found
+    def _gain(self, node: onnx.NodeProto) -> tuple[Sequence[str], float]:
+        """The inputs whose evenly spaced values are evenly spaced in the node's output too, and by what factor."""
+        if node.op_type in MOVING_OPS or node.op_type in ("Relu", "Clip"):
+            return data_inputs(node), 1.0
+        for index, name in enumerate(node.input) if node.op_type in ("Add", "Sub", "Mul", "Div") else ():
+            origin = self.topology.origin(name)
+            if origin in self.topology.constants and self.topology.elements(origin) == 1:
+                value = abs(self.topology.array(origin).item()) or math.inf
+                factors = {"Mul": value, "Div": 1 / value if index else math.inf}
+                return [node.input[1 - index]], factors.get(node.op_type, 1.0)
+        return (), 0.0
 
-    def linked(self, together: Callable[[Quantizer, Quantizer], bool]) -> list[tuple[Quantizer, ...]]:
-        """The quantizers in groups, each joined to those of its feeders that belong `together` with it."""
+    def _linked(
+        self,
+        together: Callable[[Quantizer, Quantizer, float], bool],
+        passes: Callable[[onnx.NodeProto], tuple[Sequence[str], float]],
+    ) -> list[tuple[Quantizer, ...]]:
+        """Groups of quantizers. Each joins the nearest ones upstream, through what `passes`, that go `together` with it."""
         groups = {quantizer.slot: [quantizer.slot] for quantizer in self.quantizers}
         for quantizer in self.quantizers:
-            for feeder in self.feeders(quantizer):
-                group, other = groups[feeder.slot], groups[quantizer.slot]
-                if group is not other and together(feeder, quantizer):
-                    group += other
-                    groups.update(dict.fromkeys(other, group))
+            pending = [(self.topology.producers[quantizer.slot].input[0], 1.0)]
+            for name, gain in pending:
+                if name in self.by_slot:
+                    group, other = groups[name], groups[quantizer.slot]
+                    if group is not other and together(self.by_slot[name], quantizer, gain):
+                        group += other
+                        groups.update(dict.fromkeys(other, group))
+                elif name in self.topology.producers:
+                    inputs, factor = passes(self.topology.producers[name])
+                    pending += [step for source in inputs if (step := (source, gain * factor)) not in pending]
         members: dict[int, list[Quantizer]] = {}
         for quantizer in self.quantizers:
             members.setdefault(id(groups[quantizer.slot]), []).append(quantizer)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 SOCKET_FOLDER = Path("/tmp")  # Ray's socket paths must stay under 108 bytes, which TMPDIR often does not allow
 PREFIX = "qbisect-ray-"
 OBJECT_STORE_BYTES = 256 * 2**20
+_TOKEN = secrets.token_hex(32)  # other users of this machine can reach loopback too
 
 # Without these Ray finds its address by a socket toward a public server, listens on it, and reports usage.
 LOOPBACK_ONLY = {
@@ -22,6 +24,10 @@ LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -37,9 +43,15 @@ def private_ray(cpus: int, resources: Mapping[str, float]) -> Iterator[None]:
         home = Path(tempfile.mkdtemp(prefix=PREFIX, dir=SOCKET_FOLDER))
         stack.callback(shutil.rmtree, home, ignore_errors=True)
         stack.enter_context(FileLock(home / "lock"))
+        stack.enter_context(mock.patch.dict(os.environ, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}))
         with mock.patch.dict(os.environ, private_environment(home)):
             import ray
             from ray._private import ray_constants
+            from ray._raylet import AuthenticationTokenLoader
+
+            # Ray remembers the first token that a process reads, and ours is for this Ray alone.
+            AuthenticationTokenLoader.instance().reset_cache()
+            stack.callback(AuthenticationTokenLoader.instance().reset_cache)
 
             # Ray reads these two on import, which the caller may have done already.
             off = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}

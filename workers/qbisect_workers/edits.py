@@ -1,6 +1,6 @@
 """Edits: what a probe does to single tensors of a float graph.
 
-    producer -> tensor -> readers      becomes      producer -> [edit] -> tensor -> readers
+producer -> tensor -> readers      becomes      producer -> [edit] -> tensor -> readers
 """
 
 from collections.abc import Iterable, Mapping

@@ -66,7 +66,9 @@ class Units:
         floats = {}
         for tensors in self._simulator.trace({}, sample, self._anchors):
             floats |= tensors
-        integer_feeds = sample | {anchor.integer: anchor.to_integer(floats[name]) for name, anchor in self._anchors.items()}
+        integer_feeds = sample | {
+            anchor.integer: anchor.to_integer(floats[name]) for name, anchor in self._anchors.items()
+        }
         float_feeds = sample | {name: anchor.rounded(floats[name]) for name, anchor in self._anchors.items()}
         offsets = {}
         for name, anchor in self._anchors.items():

@@ -82,7 +82,9 @@ class Compiled:
             return Units(worker.model(self.model), self.anchors, simulator, self.edits, swaps, worker.vendor)
 
         key = (self.model, subject)
-        return worker.activations((*key, sample), lambda: worker.models.get(key, extract).offsets(worker.arrays(sample)))
+        return worker.activations(
+            (*key, sample), lambda: worker.models.get(key, extract).offsets(worker.arrays(sample))
+        )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,12 @@ from qbisect_workers.runtime import ModelError
 
 RESOURCE = "hb_mapper"  # the Ray resource of the nodes that have it
 BUILD_CONFIG, BUILD_LOG, BUILD_OUTPUT = "model.yaml", "build.log", "model_output"
-BUILD_RESULTS = ("*_optimized_float_model.onnx", "*_calibrated_model.onnx", "*_quantized_model.onnx", "*_subgraph_*.json")
+BUILD_RESULTS = (
+    "*_optimized_float_model.onnx",
+    "*_calibrated_model.onnx",
+    "*_quantized_model.onnx",
+    "*_subgraph_*.json",
+)
 BUILD_TIMEOUT_S = 2 * 3600
 
 
@@ -26,7 +31,9 @@ class Toolchain:
     def __init__(self, folder: str | None) -> None:
         program = find_hb_mapper(folder) or find_hb_mapper(None)  # a cluster's node may keep it elsewhere
         if program is None:
-            raise ModelError(f"A node offers the Ray resource {RESOURCE} but has no hb_mapper. Set QBISECT_TOOLCHAIN there")
+            raise ModelError(
+                f"A node offers the Ray resource {RESOURCE} but has no hb_mapper. Set QBISECT_TOOLCHAIN there"
+            )
         self.program = program.resolve()
         self.python = self.program.with_name("python3")
         # Ray puts its own packages on PYTHONPATH, and they are for another Python.

@@ -17,7 +17,9 @@ from qbisect_workers.toolchain import Toolchain
 class VendorProcess:
     def __init__(self, toolchain: Toolchain) -> None:
         command = [toolchain.python, "-I", vendor_server.__file__]
-        self._process = subprocess.Popen(command, env=toolchain.environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process = subprocess.Popen(
+            command, env=toolchain.environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
         self.numbers = itertools.count()
         self.closed: list[int] = []
 
@@ -45,7 +47,9 @@ class VendorSession:
         weakref.finalize(self, process.closed.append, self._number)
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
-        return self._process.ask(self._number, {value.name: _as_taken(feeds[value.name], value) for value in self._inputs})
+        return self._process.ask(
+            self._number, {value.name: _as_taken(feeds[value.name], value) for value in self._inputs}
+        )
 
 
 def _as_taken(array: np.ndarray, value: onnx.ValueInfoProto) -> np.ndarray:

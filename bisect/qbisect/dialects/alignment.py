@@ -34,7 +34,9 @@ class Constants:
             size: np.stack([self._arrays[name].ravel()[:HEAD] for name in names]) for size, names in self._names.items()
         }
 
-    def find(self, name: str, rounded: np.ndarray, step: np.ndarray, clipped: np.ndarray) -> tuple[str, np.ndarray] | None:
+    def find(
+        self, name: str, rounded: np.ndarray, step: np.ndarray, clipped: np.ndarray
+    ) -> tuple[str, np.ndarray] | None:
         """The constant that was rounded to these values, in their shape."""
         if rounded.size not in self._names:
             return None
@@ -69,7 +71,9 @@ class FloatModel:
             OrtSession(self._model, options)
             return Constants(onnx.load(options.optimized_model_filepath).graph)
 
-    def constant(self, name: str, rounded: np.ndarray, step: np.ndarray, clipped: np.ndarray) -> tuple[str, np.ndarray] | None:
+    def constant(
+        self, name: str, rounded: np.ndarray, step: np.ndarray, clipped: np.ndarray
+    ) -> tuple[str, np.ndarray] | None:
         """The name and the values of a constant before it was quantized."""
         name = re.sub(r"_quantized$", "", name)
         return self._given.find(name, rounded, step, clipped) or self._folded.find(name, rounded, step, clipped)

@@ -28,7 +28,7 @@ class _Spelling:
             operand if isinstance(operand, str) else add_constant(self.graph, f"{output}::{index}", _array(operand))
             for index, operand in enumerate(operands)
         ]
-        self.nodes.append(helper.make_node(op, names, [output], output, **given))
+        self.nodes.append(helper.make_node(op, names, [output], **given))
         return output
 
 
@@ -71,7 +71,9 @@ def _preprocess(op: _Spelling) -> str:
     weights, group = op.node.input[1:], op.given.get("channel_group", 1)
     if op.given.get("data_format") != "NHWC":
         return op("Conv", op.x, *weights, group=group)
-    return op("Transpose", op("Conv", op("Transpose", op.x, perm=[0, 3, 1, 2]), *weights, group=group), perm=[0, 2, 3, 1])
+    return op(
+        "Transpose", op("Conv", op("Transpose", op.x, perm=[0, 3, 1, 2]), *weights, group=group), perm=[0, 2, 3, 1]
+    )
 
 
 SPELLINGS: dict[str, Callable[[_Spelling], str]] = {
@@ -104,7 +106,7 @@ def in_standard_ops(model: onnx.ModelProto, keep: str = "") -> onnx.ModelProto:
         if node.op_type in SPELLINGS:
             spelling = _Spelling(node, standard.graph, topology)
             SPELLINGS[node.op_type](spelling)
-            # The name goes to the node that takes any weights, as their culprit is named after it.
+            # One node stands for the vendor's in plans and reports. The others have no name, and are never shown.
             reader = next((n for n in spelling.nodes if n.op_type == "Conv"), spelling.nodes[0])
             reader.name, spelling.nodes[-1].output[0] = node.name, node.output[0]
             nodes += spelling.nodes

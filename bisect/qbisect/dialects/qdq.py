@@ -53,7 +53,12 @@ def grid_of(node: onnx.NodeProto, topology: Topology) -> Grid:
         )
     zero_points = topology.array(parameters[1]).ravel().astype(int) if parameters[1:] else 0
     zero_points = np.broadcast_to(zero_points, scales.shape)
-    return Grid(tuple(scales.tolist()), tuple(zero_points.tolist()), *CODE_TYPES[kind], given.get("axis", 1) if scales.size > 1 else 1)
+    return Grid(
+        tuple(scales.tolist()),
+        tuple(zero_points.tolist()),
+        *CODE_TYPES[kind],
+        given.get("axis", 1) if scales.size > 1 else 1,
+    )
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,9 @@ class _Reader:
         # Files list the DQ of every constant first. Where it is used is a better place for it in a window.
         used = {slot: min((alive.get(node.output[0], 0) for node, _ in self.topology.users(slot, DEQUANTIZE)), default=0)
                 for slot in (*self.quantizers, *(weight.slot for weight in self.weights))}  # fmt: skip
-        quantizers = [replace(q, biases=tuple(self.biases[q.slot])) for q in self.quantizers.values() if q.slot in alive]
+        quantizers = [
+            replace(q, biases=tuple(self.biases[q.slot])) for q in self.quantizers.values() if q.slot in alive
+        ]
         quantizers.sort(key=lambda q: used[q.slot] if q.constant else alive[q.slot])
         activations = [q for q in quantizers if not q.constant]
         found = sum(q.tensor in self.floats.tensors for q in activations)
@@ -111,7 +118,10 @@ class _Reader:
         origin = self.topology.origin(source, PAIR)  # a conversion between two widths quantizes no new tensor
         producer = self.topology.producers.get(origin)
         # At a graph's output the user's name moves behind the pair.
-        aliases = [origin, *(reader.output[0] for reader in self.topology.readers[slot] if reader.op_type in DEQUANTIZE)]
+        aliases = [
+            origin,
+            *(reader.output[0] for reader in self.topology.readers[slot] if reader.op_type in DEQUANTIZE),
+        ]
         tensor = next((name for name in reversed(aliases) if name in self.floats.tensors), origin)
         clamp = self.floats.deleted_clamp(producer, tensor, grid) if producer and origin == source else NO_CLAMP
         if clamp != NO_CLAMP:
@@ -126,7 +136,9 @@ class _Reader:
             self.nodes.append(helper.make_node("Clip", [source], [output], min=float(low), max=float(high)))
         else:
             bounds = {f"{output}::low": low, f"{output}::high": high}
-            names = [add_constant(self.model.graph, name, np.array(value, np.float32)) for name, value in bounds.items()]
+            names = [
+                add_constant(self.model.graph, name, np.array(value, np.float32)) for name, value in bounds.items()
+            ]
             self.nodes.append(helper.make_node("Clip", [source, *names], [output]))
         return output
 
@@ -157,7 +169,9 @@ class _Reader:
         stored = self.topology.origin(node.input[0], QUANTIZE)
         grid = grid_of(self.topology.producers.get(node.input[0], node), self.topology)
         held = self.topology.array(stored)
-        scales, zero_points = (_spread(values, node, self.topology, grid, held.shape) for values in (grid.scales, grid.zero_points))
+        scales, zero_points = (
+            _spread(values, node, self.topology, grid, held.shape) for values in (grid.scales, grid.zero_points)
+        )
         is_float = stored != node.input[0]  # AIMET and training tools keep the float values, behind a Q
         codes = np.clip(np.round(held / scales) + zero_points, *grid.codes) if is_float else held.astype(np.float64)
         values = np.asarray((codes - zero_points) * scales, np.float32)
@@ -170,7 +184,9 @@ class _Reader:
         return _Rounded(values, grid, *(found or (stored, None)))
 
 
-def _spread(values: tuple[float, ...], node: onnx.NodeProto, topology: Topology, grid: Grid, shape: tuple[int, ...]) -> np.ndarray:
+def _spread(
+    values: tuple[float, ...], node: onnx.NodeProto, topology: Topology, grid: Grid, shape: tuple[int, ...]
+) -> np.ndarray:
     """Scales or zero points, by tensor, by channel or by block, in a form that broadcasts over a constant."""
     block = attributes(node).get("block_size")
     if not block:

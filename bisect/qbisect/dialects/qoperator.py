@@ -1,6 +1,6 @@
 """ONNX Runtime's QOperator format, read by spelling each integer op out in QDQ.
 
-    codes -> QLinearConv -> codes       is       codes -> DQ -> Conv -> Q -> codes
+codes -> QLinearConv -> codes       is       codes -> DQ -> Conv -> Q -> codes
 """
 
 from collections.abc import Sequence
@@ -87,7 +87,11 @@ class _Speller:
         if len(given) <= index or not given[index]:
             return []
         scale = np.asarray(self.topology.array(given[1]) * self.topology.array(given[4]))
-        return [self.dequantize(given[index], add_constant(self.model.graph, self.fresh(f"{given[index]}_scale"), scale), axis=0)]
+        return [
+            self.dequantize(
+                given[index], add_constant(self.model.graph, self.fresh(f"{given[index]}_scale"), scale), axis=0
+            )
+        ]
 
     def dequantize(self, codes: str, *parameters: str, axis: int = 1) -> str:
         output = self.fresh(f"{codes}_dequantized")

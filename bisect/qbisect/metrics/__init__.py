@@ -7,12 +7,16 @@ from qbisect.metrics.labels import Mask, Top1
 from qbisect.metrics.scoring import Metric
 from qbisect.metrics.signal import Auto, Cosine, Sqnr
 
-METRICS: dict[str, Metric] = {metric.name: metric for metric in (Auto(), Sqnr(), Cosine(), Top1(), Detections(), Mask())}
+METRICS: dict[str, Metric] = {
+    metric.name: metric for metric in (Auto(), Sqnr(), Cosine(), Top1(), Detections(), Mask())
+}
 
 
 def metric_named(name: str) -> Metric:
     if ":" in name:
         return Custom.load(name)
     if name not in METRICS:
-        raise InputError(f"--metric {name}: there is no such metric. Give one of {', '.join(METRICS)}, or module:function.")
+        raise InputError(
+            f"--metric {name}: there is no such metric. Give one of {', '.join(METRICS)}, or module:function."
+        )
     return METRICS[name]

@@ -54,7 +54,9 @@ class Custom(Metric):
                 "two lists of arrays, and return one number."
             ) from None
         if not math.isfinite(value):
-            raise InputError(f"The metric {self.function} returned {value}. Return a finite number, for equal outputs too.")
+            raise InputError(
+                f"The metric {self.function} returned {value}. Return a finite number, for equal outputs too."
+            )
         return [value]
 
     def score(self, rows: Rows) -> float:

@@ -50,7 +50,10 @@ class Detections(Agreement):
         output = reference[0]
         fits = output.ndim == 3 and min(output.shape[1:]) >= 5
         if not fits or not 0 <= Anchors.of(output[0]).scores.min() <= Anchors.of(output[0]).scores.max() <= 1.001:
-            raise self.refuse(reference, "decoded boxes and 0..1 scores first, as [N, anchors, 5 + classes] or [N, 4 + classes, anchors]")
+            raise self.refuse(
+                reference,
+                "decoded boxes and 0..1 scores first, as [N, anchors, 5 + classes] or [N, 4 + classes, anchors]",
+            )
 
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
         pictures = zip(reference[0], outputs[0], strict=True)

@@ -36,7 +36,9 @@ def _channel_powers(array: np.ndarray, axis: int | None) -> np.ndarray:
     return np.einsum(array, axes, array, axes, [axes[axis]]).astype(float)
 
 
-def find_parts(names: Sequence[str], surveys: Sequence[Mapping[str, np.ndarray]], open_axes: set[tuple[int, int]]) -> tuple[Part, ...]:
+def find_parts(
+    names: Sequence[str], surveys: Sequence[Mapping[str, np.ndarray]], open_axes: set[tuple[int, int]]
+) -> tuple[Part, ...]:
     """Parts from a Channels survey of some samples. `open_axes` are (output, axis) whose size may vary."""
     parts: list[Part] = []
     for output, name in enumerate(names):
@@ -75,7 +77,9 @@ def _groups(lows: np.ndarray, highs: np.ndarray) -> list[np.ndarray]:
 
 
 def _part(name: str, output: int, axis: int, channels: np.ndarray, power: np.ndarray) -> Part:
-    runs = [[channel for _, channel in run] for _, run in groupby(enumerate(channels.tolist()), lambda at: at[1] - at[0])]
+    runs = [
+        [channel for _, channel in run] for _, run in groupby(enumerate(channels.tolist()), lambda at: at[1] - at[0])
+    ]
     spans = tuple((run[0], run[-1] + 1) for run in runs)
     label = listing((f"{run[0]}-{run[-1]}" if run[1:] else run[0] for run in runs), 4)
     return Part(f"{name}, channels {label}", output, axis, spans, float(power[channels].sum()))

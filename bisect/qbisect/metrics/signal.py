@@ -37,7 +37,9 @@ class Cosine(Metric):
     name, broken = "cosine", 0.95
 
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
-        expected, got = (np.concatenate([array.ravel() for array in arrays], dtype=float) for arrays in (reference, outputs))
+        expected, got = (
+            np.concatenate([array.ravel() for array in arrays], dtype=float) for arrays in (reference, outputs)
+        )
         norms = np.linalg.norm(expected) * np.linalg.norm(got)
         return [expected @ got / norms if norms else float(np.array_equal(expected, got))]
 

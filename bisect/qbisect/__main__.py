@@ -1,0 +1,3 @@
+from qbisect.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""The qbisect command."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from qbisect import outputs, terminal
+from qbisect.demo import pictures
+from qbisect.errors import InputError
+from qbisect.job import Job, make_job
+from qbisect.options import with_job_options
+from qbisect.runner import run_job
+from qbisect.service.commands import add_service_commands
+
+BAD_INPUT, INTERRUPTED = 2, 130
+DEMO_SAMPLES, DEMO_SEED = 48, 2  # the demo model was neither trained nor calibrated on this seed
+
+app = typer.Typer(
+    help="Find the layers that cost an ONNX model its int8 accuracy, and the cheapest int16 overrides that win it back.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+@with_job_options
+def run(config: Path | None, **options: Any) -> None:
+    """Bisect a quantized model, and write a plan and a report.
+
+    Exit status: 0 for healthy and fixed, 1 for the other verdicts, 2 for bad input.
+    """
+    _run(make_job(options, config))
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Output folder.")] = Path(
+        "qbisect-demo"
+    ),
+) -> None:
+    """Run on a small bundled detector, whose int8 twin detects nothing."""
+    models, samples = Path(pictures.__file__).parent, output / "samples.npy"
+    with outputs.claimed(output):
+        np.save(samples, pictures.draw(DEMO_SAMPLES, DEMO_SEED))
+    _run(
+        Job(
+            float_model=models / "float.onnx",
+            quantized_model=models / "int8.onnx",
+            samples=samples,
+            metric="detections",
+            output=output,
+            workers=2,
+        )
+    )
+
+
+@app.command()
+def emit(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The output folder of a finished run.")],
+    target: Annotated[str, typer.Option(metavar="NAME", help="ort, aimet, qairt, hb_mapper or hb_compile.")],
+) -> None:
+    """Write a finished run's plan as another toolchain's config."""
+    path, notes = outputs.emit(folder, target)
+    for line in (f"Wrote {path}", *notes):
+        terminal.say(line)
+
+
+add_service_commands(app)
+
+
+def _run(job: Job) -> None:
+    with terminal.showing_progress() as progress:
+        result = run_job(job, progress)
+    raise typer.Exit(terminal.conclude(result, job.output))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))  # so that workers and folders are cleaned up
+    try:
+        app()
+    except InputError as error:
+        terminal.say(f"Error: {error}", "red", error=True)
+        sys.exit(BAD_INPUT)
+    except OSError as error:
+        terminal.say(
+            f"Error: {error.filename or 'a file'}: {error.strerror}. Mend that, and run the same command.",
+            "red",
+            error=True,
+        )
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,31 @@
+"""The shortest prefix of an order that meets a goal, found from few and noisy measurements."""
+
+import math
+from collections.abc import Callable, Mapping
+
+GALLOP = 1.5
+CLOSE_ENOUGH = 0.1  # of the length: finer steps are smaller than the noise between two plans
+
+
+def bracket(meets: Mapping[int, bool], longest: int) -> tuple[int, int]:
+    """The longest prefix known to fail, and the shortest beyond it that passes. The whole order is taken to pass."""
+    failed = max((length for length, met in meets.items() if not met and length < longest), default=0)
+    return failed, min((length for length, met in meets.items() if met and length > failed), default=longest)
+
+
+def shortest(meets: Callable[[int], bool], guess: int, longest: int) -> int:
+    """Any change re-rolls all later rounding, so a prefix can pass by luck. One counts only if a longer one passes too."""
+    known: dict[int, bool] = {}
+    while True:
+        failed, passed = bracket(known, longest)
+        if failed < guess < passed:
+            length = guess
+        elif passed - failed <= max(1, CLOSE_ENOUGH * passed):
+            length = math.ceil(passed * GALLOP)
+            if length >= longest or any(passed < other <= length for other in known):
+                return passed
+        elif passed == longest and failed * GALLOP < passed - 1:
+            length = max(math.ceil(failed * GALLOP), 1)
+        else:
+            length = int(passed / GALLOP) if failed == 0 else (failed + passed) // 2
+        known[length] = meets(length)

@@ -1,0 +1,21 @@
+"""How far a score could move with other samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qbisect.metrics.scoring import Metric, Rows
+
+RESAMPLES = 1000
+
+
+def resampled(metric: Metric, models: Sequence[Rows]) -> np.ndarray:
+    """A bootstrap: a row of scores for each model. Every model gets the same draws, so differences are paired."""
+    count = len(models[0])
+    draws = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+    return np.array([[metric.score(rows.take(draw)) for draw in draws] for rows in models])
+
+
+def interval(values: np.ndarray) -> list[float]:
+    """The central 95%."""
+    return np.quantile(values, [0.025, 0.975]).tolist()

@@ -1,0 +1,92 @@
+"""A QDQ model with a plan applied."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from qbisect.dialects.qdq import DEQUANTIZE, QUANTIZE
+from qbisect.graphs import Topology, add_constant, copy_of, drop_unused, opset_of
+from qbisect.twin import Plan, Twin, Weight
+from qbisect_workers.edits import CONTRIB, Grid, import_contrib
+
+STANDARD_16_BIT_OPSET = 21
+
+
+def mixed_model(twin: Twin, plan: Plan) -> onnx.ModelProto:
+    model = copy_of(twin.source)
+    topology = Topology(model.graph)
+    grids = dict(plan.grids) | {w.slot: raised_grid(twin, w) for w in twin.weights if w.slot in plan.weights}
+    for slot, grid in grids.items():
+        node = topology.producers[slot]
+        if node.op_type in DEQUANTIZE:
+            node.input[0] = add_constant(model.graph, f"{slot}_codes16", grid.encode(exact_values(twin, slot)))
+            _set_grid(model, [node], grid)
+        else:
+            _set_grid(
+                model, [node, *(reader for reader in topology.readers[slot] if reader.op_type in DEQUANTIZE)], grid
+            )
+    _requantize_biases(model, twin, grids)
+    model.graph.ClearField("value_info")
+    drop_unused(model.graph)
+    return model
+
+
+def exact_values(twin: Twin, slot: str) -> np.ndarray:
+    return twin.topology.array(twin.topology.origin(slot))
+
+
+def raised_grid(twin: Twin, weight: Weight) -> Grid:
+    """Symmetric int16 over the float values, by channel where the weights already are."""
+    magnitudes, grid = np.abs(exact_values(twin, weight.slot)), weight.grid
+    by_channel = len(grid.scales) > 1 and len(grid.scales) == magnitudes.shape[grid.axis]
+    rows = (
+        np.moveaxis(magnitudes, grid.axis, 0).reshape(len(grid.scales), -1) if by_channel else magnitudes.reshape(1, -1)
+    )
+    scales = np.where(rows.max(axis=1) > 0, rows.max(axis=1) / (2**15 - 1), 1.0)
+    return replace(grid, scales=tuple(scales.tolist()), zero_points=(0,) * len(scales), bits=16, signed=True)
+
+
+def _set_grid(model: onnx.ModelProto, nodes: list[onnx.NodeProto], grid: Grid) -> None:
+    scale, zero_point = grid.parameters()
+    stem = nodes[0].output[0]
+    names = [
+        add_constant(model.graph, f"{stem}_scale16", scale),
+        add_constant(model.graph, f"{stem}_zero_point16", zero_point),
+    ]
+    for node in nodes:
+        node.input[1:] = names
+        node.op_type = QUANTIZE[0] if node.op_type in QUANTIZE else DEQUANTIZE[0]
+        node.ClearField("attribute")
+        node.attribute.extend([helper.make_attribute("axis", grid.axis)] if scale.ndim else [])
+        node.domain = "" if opset_of(model) >= STANDARD_16_BIT_OPSET else CONTRIB
+        if node.domain:
+            import_contrib(model)
+
+
+def _requantize_biases(model: onnx.ModelProto, twin: Twin, grids: dict[str, Grid]) -> None:
+    """Integer kernels need a bias's scale to be the input's times the weights', so it follows when either changes."""
+    topology, weights = Topology(model.graph), {weight.slot: weight for weight in twin.weights}
+    for quantizer in twin.quantizers:
+        for bias in quantizer.biases:
+            node = topology.producers.get(bias)
+            weight = next(
+                (weights[n] for user, _ in twin.topology.users(bias) for n in user.input if n in weights), None
+            )
+            changed = [(old.grid, grids[old.slot]) for old in (quantizer, weight) if old and old.slot in grids]
+            if node is None or not changed:
+                continue
+            scale = topology.array(node.input[1]).astype(float)
+            for old, new in changed:
+                finer = scale * np.squeeze(
+                    np.divide(new.scales, old.scales) if len(old.scales) == len(new.scales) else 1
+                )
+                # Two 16-bit steps can be too fine for 32 bits; the bias then keeps a step that holds it.
+                if np.abs(exact_values(twin, bias) / finer).max() < 2**31 - 1:
+                    scale = finer
+            codes = np.round(exact_values(twin, bias) / scale).clip(-(2**31), 2**31 - 1).astype(np.int32)
+            node.input[:] = [
+                add_constant(model.graph, f"{bias}_codes32", codes),
+                add_constant(model.graph, f"{bias}_scale32", np.asarray(scale, np.float32)),
+            ]

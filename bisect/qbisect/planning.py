@@ -1,0 +1,99 @@
+"""From the bisected error to the cheapest plan that meets the goal, in simulation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from qbisect import frontier
+from qbisect.intervals import resampled
+from qbisect.metrics.scoring import Rows
+from qbisect.moves import Move, plan_of, ranked
+from qbisect.sources import Sources
+from qbisect.study import EFFORTS, Study
+
+CLOSE_CALL = 3.0  # moves within this factor of the plan's last one, in gain for cost, get more samples
+PRUNING_TRIES = 6
+PRUNING_CONFIDENCE = 0.8
+
+
+@dataclass(frozen=True)
+class Point:
+    """A plan, measured on the search's samples."""
+
+    moves: tuple[Move, ...]
+    score: float
+
+    @property
+    def cost(self) -> float:
+        return sum(move.cost for move in self.moves)
+
+
+class Planner:
+    def __init__(self, study: Study, sources: Sources, moves: Sequence[Move]) -> None:
+        self.study, self.sources, self.moves = study, sources, moves
+        self.points: dict[frozenset[Move], Point] = {}
+        self.int8 = self.point([])
+        self.ceiling = self.point(moves)
+        self.floor = study.share(self.rows(moves))  # the share of the int8 error that all moves leave
+
+    @property
+    def order(self) -> list[Move]:
+        return [move for move, _ in ranked(self.moves, self.sources)]
+
+    def rows(self, moves: Sequence[Move]) -> Rows:
+        return self.study.rows([self.study.simulated(plan_of(moves))])[0]
+
+    def point(self, moves: Sequence[Move]) -> Point:
+        key = frozenset(moves)
+        if key not in self.points:
+            self.points[key] = Point(tuple(moves), self.study.metric.score(self.rows(moves)))
+        return self.points[key]
+
+    def cheapest(self, goal: float) -> Point:
+        """The goal must lie above int8, and not above the ceiling."""
+        left = self._share_to_leave(goal)
+        self.sources.rounding.resolve(left)
+        self._look_closer(left)
+        length = self._predicted_length(left)
+        while True:
+            order = self.order
+            length = frontier.shortest(lambda n: self.point(self.order[:n]).score >= goal, length, len(order))
+            # A plan that reaches into windows which are still whole can be bettered by looking inside them.
+            if not self.sources.rounding.isolate([site for move in order[:length] for site in move.sites]):
+                break
+        self.point(order[: length // 3])  # so that the frontier shows what much less would buy
+        return self._pruned(order[:length], goal)
+
+    def _share_to_leave(self, goal: float) -> float:
+        """How much of the error that moves can remove may stay, if the metric rises with the loss in dB."""
+        recover = (goal - self.int8.score) / (self.ceiling.score - self.int8.score)
+        floor = min(max(self.floor, 1e-6), 0.99)
+        return (floor**recover - floor) / (1 - floor)
+
+    def _predicted_length(self, left: float) -> int:
+        gained = list(accumulate(gain for _, gain in ranked(self.moves, self.sources)))
+        return next(length for length, gain in enumerate(gained, 1) if gain >= (1 - left) * gained[-1])
+
+    def _look_closer(self, left: float) -> None:
+        """Spend probes where they can change the plan: on the moves that are nearly in it, or nearly out."""
+        for effort in range(len(EFFORTS)):
+            length = self._predicted_length(left)
+            worths = [(move, gain / move.cost) for move, gain in ranked(self.moves, self.sources)]
+            last_in, first_out = worths[length - 1][1], worths[min(length, len(worths) - 1)][1]
+            close = [move for move, worth in worths if last_in / CLOSE_CALL < worth < first_out * CLOSE_CALL]
+            self.sources.rounding.sharpen({site for move in close for site in move.sites}, effort)
+            self.sources.probe_shifts(last_in * min(move.cost for move in self.moves))
+
+    def _pruned(self, moves: list[Move], goal: float) -> Point:
+        """Drop what the goal is clearly met without. Probes cannot see that, as each is blind to the other errors."""
+        doubtful = moves[:-1] if len(moves) <= PRUNING_TRIES else moves[len(moves) // 3 :]
+        tries = min(PRUNING_TRIES, len(doubtful))
+        for first in range(tries):
+            rest = [move for move in moves if move not in doubtful[first::tries]]
+            # Paired with the ceiling, as the goal is: samples that are hard for one model are hard for both.
+            scores, ceilings = resampled(self.study.metric, [self.rows(rest), self.rows(self.moves)])
+            if np.quantile(scores - ceilings, 1 - PRUNING_CONFIDENCE) >= goal - self.ceiling.score:
+                moves = rest
+        return self.point(moves)

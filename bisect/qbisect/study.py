@@ -1,0 +1,112 @@
+"""A twin on the workers, with its samples and its metric: what the search asks its questions of."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from qbisect.bisection import Bisection
+from qbisect.lab import Lab
+from qbisect.metrics.parts import find_parts
+from qbisect.metrics.scoring import Metric, Rows, Scorer
+from qbisect.pair import output_names, showing
+from qbisect.sampling import Split, spaced
+from qbisect.twin import Plan, Twin
+from qbisect_workers.blobs import Catalog, pack
+from qbisect_workers.edits import Edit
+from qbisect_workers.probes import Probe, Simulated, Whole
+from qbisect_workers.surveys import Channels, Extremes
+from qbisect_workers.worker import Subject
+
+EFFORTS = (4, 12)  # samples for a probe: at first, and where a decision is close
+SURVEYED = 8
+FLOAT = Simulated()
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    lab: Lab
+    catalog: Catalog
+    twin: Twin
+    samples: Split
+    metric: Metric
+
+    @cached_property
+    def subject(self) -> Subject:
+        return Subject(self.catalog.add(self.twin.graph.SerializeToString()), self.catalog.add(pack(self.twin.swaps)))
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        names = output_names(self.twin.graph)
+        surveys = self.lab.perform([Channels(self.subject, sample) for sample in spaced(self.samples.search, SURVEYED)])
+        varied = any(len(shapes) > 1 for shapes in self.samples.shapes.values())
+        shapes = [self.twin.topology.shape(name) or (None, None) for name in names]
+        open_axes = {
+            (i, axis) for i, shape in enumerate(shapes) for axis in (1, -1) if varied and shape[1:] and not shape[axis]
+        }
+        return Scorer(self.metric, find_parts(names, surveys, open_axes))
+
+    @cached_property
+    def int8(self) -> Rows:
+        return self.rows([self.simulated(Plan())])[0]
+
+    def simulated(self, plan: Plan) -> Probe:
+        return Simulated(self.twin.edits(plan))
+
+    def whole(self, model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> Whole:
+        """A probe that runs a model as it is. Its outputs have the twin's names, unless others are given."""
+        outputs = tuple(outputs or output_names(self.twin.graph))
+        return Whole(self.catalog.add(showing(model, outputs).SerializeToString()), outputs)
+
+    def rows(
+        self, probes: Sequence[Probe], samples: Sequence[str] | None = None, reference: Probe = FLOAT
+    ) -> list[Rows]:
+        """Each probe's statistics, by default on the search's samples."""
+        tables = self.lab.measure(self.subject, self.scorer, reference, probes, samples or self.samples.search)
+        return [self.scorer.rows(table) for table in tables]
+
+    def share(self, rows: Rows) -> float:
+        """A model's loss on all search samples, as a share of the quantized model's."""
+        return float(self.metric.loss(rows).sum() / (self.metric.loss(self.int8).sum() or 1))
+
+    def errors(self, probes: Sequence[Probe], effort: int = 0) -> list[float]:
+        """The same share, estimated from a few samples. Each counts about equally, however noisy it is."""
+        losses = self.metric.loss(self.int8)
+        chosen = self._by_use[: EFFORTS[effort]]
+        weights = 1 / (losses[chosen] + losses.mean() / 4 + np.finfo(float).tiny)
+        measured = self.rows(probes, [self.samples.search[index] for index in chosen])
+        return [float(self.metric.loss(rows) @ weights / (losses[chosen] @ weights or 1)) for rows in measured]
+
+    def bisect(self, count: int, edits: Callable[[int], Iterable[Edit]]) -> Bisection:
+        """Bisect the error that each of some items adds to the float model."""
+
+        def probe(windows: Sequence[range], effort: int) -> list[float]:
+            return self.errors(
+                [Simulated(tuple(edit for item in window for edit in edits(item))) for window in windows], effort
+            )
+
+        return Bisection(count, probe)
+
+    def extremes(self, tensors: Iterable[str], samples: Sequence[str]) -> dict[str, tuple[float, float]]:
+        """The lowest and the highest float value of each tensor."""
+        names = tuple(sorted(set(tensors)))
+        found = self.lab.perform([Extremes(self.subject, sample, names) for sample in samples]) if names else [{}]
+        return {
+            name: (min(each[name][0] for each in found).item(), max(each[name][1] for each in found).item())
+            for name in found[0]
+        }
+
+    @property
+    def telling(self) -> list[str]:
+        """The few samples that most probes run on."""
+        return [self.samples.search[index] for index in self._by_use[: EFFORTS[0]]]
+
+    @cached_property
+    def _by_use(self) -> np.ndarray:
+        """Samples in the order in which probes take them up: a spread of the noisier half first, as they hold the loss."""
+        noisiest = np.argsort(-self.metric.loss(self.int8), kind="stable")
+        stride = max(len(noisiest) // (2 * EFFORTS[0]), 1)
+        first = noisiest[::stride][: EFFORTS[0]]
+        return np.concatenate([first, noisiest[~np.isin(noisiest, first)]])

@@ -1,0 +1,38 @@
+"""The encodings file of AIMET, which Qualcomm's QAIRT converter takes as --quantization_overrides."""
+
+import json
+from typing import Any
+
+from qbisect.targets.ort import Ort
+from qbisect.targets.protocol import Result
+
+
+class Aimet(Ort):
+    file = "encodings.json"
+
+    def config(self, result: Result) -> str:
+        """Every activation keeps its range, so that the plan is what was measured. Weights are left to the tool."""
+        raised = {override["tensor"]: override for override in result["overrides"]}
+        activations = {layer["tensor"]: layer for layer in result["layers"] if not layer["constant"]}
+        encodings = {
+            "version": "1.0.0",
+            "activation_encodings": [_encoding(raised.get(name, layer)) for name, layer in activations.items()],
+            "param_encodings": [_encoding(override) for override in raised.values() if override["remedy"] == "weights"],
+        }
+        return json.dumps(encodings, indent=2) + "\n"
+
+    def how_to_apply(self, path: str) -> str:
+        return f"Load {path} with AIMET's load_encodings_to_sim, or give it to qairt-converter as --quantization_overrides."
+
+
+def _encoding(quantizer: Result) -> dict[str, Any]:
+    lowest = -(2 ** (quantizer["bits"] - 1)) if quantizer["signed"] else 0
+    return {
+        "name": quantizer["tensor"],
+        "dtype": "INT",
+        "bw": quantizer["bits"],
+        "is_sym": quantizer["symmetric"],
+        "enc_type": "PER_TENSOR" if quantizer["axis"] is None else "PER_CHANNEL",
+        "scale": quantizer["scales"],
+        "offset": [lowest - zero_point for zero_point in quantizer["zero_points"]],
+    }

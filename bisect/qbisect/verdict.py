@@ -1,0 +1,175 @@
+"""The verdict on an investigation, and what to do about each culprit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qbisect.diagnosis import Culprit
+from qbisect.errors import listing
+from qbisect.intervals import interval, resampled
+from qbisect.investigation import Investigation, is_healthy
+
+NO_GAIN = 0.8  # of the loss left: under 1 dB
+DOMINANT = 0.5
+CLEAR_MISS = 0.15  # of the gap. The interval covers the choice of samples, and not the luck of rounding.
+OVERSIZED = 4.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    reason: str
+    advice: tuple[str, ...] = ()
+
+
+def judge(found: Investigation) -> Verdict:
+    if found.objection:
+        return Verdict("not_quantization", found.objection.finding, (found.objection.remedy,))
+    int8 = _shown(found, "int8")
+    if found.healthy:
+        elsewhere = [
+            "If accuracy is lost on the device, the loss lies outside these files. Compare the device's input tensor with "
+            "a sample: colour order, layout, resize, mean and scale. Then check how its outputs are dequantized and decoded.",
+            "Run again with samples on which the device fails, and with a metric of the task.",
+        ]
+        uncompiled = ["Run again with --toolchain: only the calibrated model was measured."] if _unproven(found) else []
+        return Verdict(
+            "healthy", f"The quantized model scores {int8}. There is nothing to raise.", (*elsewhere, *uncompiled)
+        )
+    if reason := _shortfall(found):
+        return Verdict("out_of_reach", reason, tuple(f"{c.node}: {remedy(found, c)}" for c in found.culprits[:2]))
+    return Verdict("fixed", f"The plan takes the model from {int8} to {_shown(found, 'plan')}.")
+
+
+def gap_closed(found: Investigation) -> tuple[float, list[float]] | None:
+    """On the held-out samples, with its interval."""
+    metric, rows = found.study.metric, found.check.rows
+    if "best" not in rows:
+        return None
+    models = [rows[role] for role in ("int8", "plan", "best")]
+    int8, plan, best = map(metric.score, models)
+    draws = resampled(metric, models)
+    draws = draws[:, draws[2] > draws[0]]
+    if best <= int8 or not draws.size:
+        return None
+    return (plan - int8) / (best - int8), interval((draws[1] - draws[0]) / (draws[2] - draws[0]))
+
+
+def caveats(found: Investigation) -> list[str]:
+    notes, rows = [], found.check.rows.get("plan")
+    if found.moves and _unproven(found):
+        need = "--hb-config" if found.compiles else "--hb-config and --toolchain"
+        notes.append(
+            "This plan is UNVERIFIED: it was simulated, never compiled. With int16 the integer model can come out far "
+            f"worse than simulated, even worse than int8, and the build log does not show it. Run again with {need}."
+        )
+    if (
+        rows is not None
+        and found.study.metric.name in ("sqnr", "cosine")
+        and rows.parts_db.min() < 6 < np.ptp(rows.parts_db)
+    ):
+        part = found.study.scorer.parts[int(rows.parts_db.argmin())]
+        notes.append(
+            f"This metric hides a ruined part: {part.label} has {rows.parts_db.min():.1f} dB. Try --metric auto."
+        )
+    if found.moves and found.case.target.remedy == "cpu":
+        notes.append(
+            "The X3 has no int16, so the plan runs nodes on the CPU. They are many times slower there, and each splits "
+            "the BPU's work and adds two conversions. The compiler's latency leaves all that out: time it on the board."
+        )
+    if _holdout_miss(found, tolerance=0):
+        notes.append(
+            "On the held-out samples the plan falls short of the goal. More samples, or a higher goal, would help."
+        )
+    return notes
+
+
+def remedy(found: Investigation, culprit: Culprit) -> str:
+    twin, target = found.study.twin, found.case.target
+    if culprit.cause == "compiler":
+        said = f' The compiler warned: "{culprit.warnings[0]}"' if culprit.warnings else ""
+        return (
+            f"The integer model computes this otherwise than the calibrated one. Do not ask for int16 around it.{said}"
+        )
+    if culprit.cause == "weights":
+        by_tensor = culprit.grid and len(culprit.grid.scales) == 1
+        return f"int16 activations do not help. {'Quantize these weights by channel, or run' if by_tensor else 'Run'} with --remedies int16,weights."
+    assert culprit.grid and culprit.seen and culprit.slot
+    bounds, seen = _span(culprit.grid.bounds), _span(culprit.seen)
+    if culprit.cause == "clipping":
+        how = (
+            "Run with --remedies int16,range"
+            if target.sets_ranges
+            else "Use calibration_type max with a higher max_percentile"
+        )
+        return f"Values of {seen} are cut to {bounds}, and int16 does not help. {how}, or calibrate on more varied samples."
+    refusal = target.refusal(twin, twin.by_slot[culprit.slot])
+    if refusal:
+        raised = f"It cannot be raised: {refusal}. Try per_channel: true"
+    elif culprit.left_in_16_bits > DOMINANT or culprit.grid.bits == 16:
+        raised = "Even 16 bits are too few here. Shrink the large values; a mask of -30 does what -1e9 does"
+    else:
+        raised = "Run its nodes on the CPU" if target.remedy == "cpu" else "Raise it to int16"
+    if culprit.cause == "shared_scale":
+        widest = sorted(culprit.operands, key=lambda name: -np.ptp(culprit.operands[name]))
+        shared = listing(
+            (f"{name} ({_span(culprit.operands[name])})" for name in (widest[0], *reversed(widest[1:]))), 4
+        )
+        return f"One scale serves {shared}. {raised}, or cut the graph before this node and join them in float."
+    if np.ptp(culprit.grid.bounds) > OVERSIZED * np.ptp(culprit.seen):
+        return f"{raised}, or calibrate it again: its range is {bounds}, for values of {seen}."
+    return f"{raised}."
+
+
+def _shortfall(found: Investigation) -> str | None:
+    study, rows, goal = found.study, found.search.rows, found.goal
+    assert goal is not None
+    plan, best = (study.metric.score(rows[role]) for role in ("plan", "best"))
+    if plan < goal:
+        if best >= goal and found.prover:
+            return f"No plan within {found.case.job.builds} builds met the goal of {_figure(found, goal)}; all int16 does, at its full cost."
+        return f"The goal of {_figure(found, goal)} is beyond what can be raised: the most is {_figure(found, best)}."
+    if _holdout_miss(found, CLEAR_MISS):
+        return f"The plan meets the goal on the search's samples, but clearly not on held-out ones: {_shown(found, 'plan')}."
+    if found.case.job.goal is not None or (found.moves and is_healthy(study, rows["plan"])):
+        return None
+    left = study.share(rows["best"]) / (study.share(rows["int8"]) or 1)
+    if not found.moves or left > NO_GAIN or (left > DOMINANT and _worst_is_uncured(found)):
+        return f"Raising bits is not the cure: the most it does is from {_shown(found, 'int8')} to {_shown(found, 'best')}."
+    if plan < study.metric.broken:
+        return f"Even with the plan the model is plainly broken, at {_shown(found, 'plan')}."
+    return None
+
+
+def _worst_is_uncured(found: Investigation) -> bool:
+    if not found.culprits or found.culprits[0].error < DOMINANT:
+        return False
+    worst = found.culprits[0]
+    return worst.cause in ("clipping", "weights", "compiler") or worst.left_in_16_bits > DOMINANT
+
+
+def _holdout_miss(found: Investigation, tolerance: float) -> bool:
+    """Whether the whole interval lies under the goal, by more than this share of the gap."""
+    closed, metric = gap_closed(found), found.study.metric
+    if closed is None or not found.moves or is_healthy(found.study, found.check.rows["plan"]):
+        return False
+    if found.case.job.goal is None:
+        return closed[1][1] < found.case.job.recover - tolerance
+    gap = metric.score(found.check.rows["best"]) - metric.score(found.check.rows["int8"])
+    return interval(resampled(metric, [found.check.rows["plan"]]))[1] < found.case.job.goal - tolerance * gap
+
+
+def _unproven(found: Investigation) -> bool:
+    return found.study.twin.dialect == "hz_calibration" and found.search.basis != "compiled"
+
+
+def _shown(found: Investigation, role: str) -> str:
+    return _figure(found, found.study.metric.score(found.check.rows[role]))
+
+
+def _figure(found: Investigation, value: float) -> str:
+    return f"{value:.1f} dB" if found.study.metric.unit else f"{value:.4g}"
+
+
+def _span(bounds: tuple[float, float]) -> str:
+    return f"{bounds[0]:.3g} to {bounds[1]:.3g}"
