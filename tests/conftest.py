@@ -1,0 +1,51 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from jobs import qbisect  # first: it turns onnxruntime's telemetry off
+
+from qbisect_workers.toolchain import find_hb_mapper
+
+FIXTURES = Path(__file__).parent / "fixtures"
+HB_MAPPER = find_hb_mapper(None)
+
+
+@pytest.fixture(autouse=True)
+def _no_toolchain_unless_asked_for(monkeypatch):
+    monkeypatch.setenv("QBISECT_TOOLCHAIN", os.devnull)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The output folder and the finished process of one real `qbisect demo`."""
+    folder = tmp_path_factory.mktemp("demo")
+    done = qbisect("demo", "-o", folder)
+    assert done.returncode == 0, done.stderr
+    return folder, done
+
+
+@pytest.fixture(scope="session")
+def demo_result(demo):
+    return json.loads((demo[0] / "result.json").read_text())
+
+
+@pytest.fixture
+def toolchain():
+    if HB_MAPPER is None:
+        pytest.skip("needs hb_mapper: set QBISECT_TOOLCHAIN to its Python environment")
+    return HB_MAPPER.parent.parent
+
+
+@pytest.fixture
+def corpus():
+    if "QBISECT_CORPUS" not in os.environ:
+        pytest.skip("needs the corpus: set QBISECT_CORPUS to its built folder")
+    return Path(os.environ["QBISECT_CORPUS"])
+
+
+@pytest.fixture
+def build(tmp_path):
+    """A copy of one of the builds that scripts/make_fixtures.py made with the real hb_mapper."""
+    return lambda name: Path(shutil.copytree(FIXTURES / name, tmp_path / name))
