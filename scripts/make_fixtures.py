@@ -231,7 +231,7 @@ def keep(folder: Path, place: Path) -> None:
         summary = json.loads(path.read_text())["summary"]
         path.write_text(json.dumps({"summary": {key: summary[key] for key in ("latency (us)", "DDR bytes per frame")}}))
     log = place / "hb_mapper_makertbin.log"
-    log.write_text("".join(re.findall(r"^.*WARNING.*int16.*\n", log.read_text(), re.MULTILINE)))
+    log.write_text("".join(re.findall(r"^.*(?:Node\(name|node):.*int8.*\n", log.read_text(), re.MULTILINE)))
 
 
 def main() -> None:

@@ -67,13 +67,8 @@ def _channel_shuffle(op: _Spelling) -> str:
 
 
 def _preprocess(op: _Spelling) -> str:
-    """Colour conversion, mean and scale, as one 1x1 Conv."""
-    weights, group = op.node.input[1:], op.given.get("channel_group", 1)
-    if op.given.get("data_format") != "NHWC":
-        return op("Conv", op.x, *weights, group=group)
-    return op(
-        "Transpose", op("Conv", op("Transpose", op.x, perm=[0, 3, 1, 2]), *weights, group=group), perm=[0, 2, 3, 1]
-    )
+    """Colour conversion, mean and scale, as one 1x1 Conv. It gets NCHW whatever its data_format says."""
+    return op("Conv", *op.node.input, group=op.given.get("channel_group", 1))
 
 
 SPELLINGS: dict[str, Callable[[_Spelling], str]] = {
@@ -107,8 +102,7 @@ def in_standard_ops(model: onnx.ModelProto, keep: str = "") -> onnx.ModelProto:
             spelling = _Spelling(node, standard.graph, topology)
             SPELLINGS[node.op_type](spelling)
             # One node stands for the vendor's in plans and reports. The others have no name, and are never shown.
-            reader = next((n for n in spelling.nodes if n.op_type == "Conv"), spelling.nodes[0])
-            reader.name, spelling.nodes[-1].output[0] = node.name, node.output[0]
+            spelling.nodes[0].name, spelling.nodes[-1].output[0] = node.name, node.output[0]
             nodes += spelling.nodes
         else:
             nodes.append(node)

@@ -79,8 +79,10 @@ def source_files(path: Path) -> list[Path]:
 
 
 def warnings_by_node(log: str, nodes: Iterable[str]) -> Mapping[str, tuple[str, ...]]:
-    lines = dict.fromkeys(re.findall(r"WARNING(?:\x1b\[0m)? +(.*)", log))
+    """What the compiler said about the nodes' types. Its log file and its terminal start their lines differently."""
+    lines = (re.sub(r"^.*?(line No: \d+|WARNING\S*) +", "", line) for line in log.splitlines())
+    about_types = [line for line in dict.fromkeys(lines) if re.search(r"\bint(8|16)\b", line)]
     return {
-        node: tuple(line for line in lines if re.search(rf"(?:name|node):\s*{re.escape(node)}(?:[,)\s]|$)", line))
+        node: tuple(line for line in about_types if re.search(rf"(name|node):{re.escape(node)}([,)\s]|$)", line))
         for node in nodes
     }

@@ -98,7 +98,7 @@ class HbMapper(HbCompile):
         producer = twin.producer(quantizer)
         if producer and producer.op_type in NO_INT16_OUTPUT:
             return f"the X5 has no int16 output for {producer.op_type} ({producer.name})"
-        if quantizer.grid.step == 1 and producer is None:
+        if _is_picture(twin, quantizer):
             return "a picture input has 8 bits"
         if len(quantizer.grid.scales) > 1:
             return "it is quantized by channel, and int16 breaks the weights that were rescaled for that"
@@ -132,7 +132,7 @@ class HbMapperCpu(HbMapper):
         return groups
 
     def refusal(self, twin: Twin, quantizer: Quantizer) -> str | None:
-        if quantizer.grid.step == 1 and twin.producer(quantizer) is None:
+        if _is_picture(twin, quantizer):
             return "a picture input has 8 bits"
         if any(";" in node.name for node in neighbours(twin, quantizer)):
             return "run_on_cpu cannot name a node with a semicolon in its name"
@@ -140,6 +140,11 @@ class HbMapperCpu(HbMapper):
 
     def weight_cost(self, twin: Twin, weight: Weight) -> float | None:
         return None
+
+
+def _is_picture(twin: Twin, quantizer: Quantizer) -> bool:
+    is_input = twin.topology.origin(quantizer.slot, ("Identity", "Transpose")) not in twin.topology.producers
+    return is_input and quantizer.grid.step == 1
 
 
 def neighbours(twin: Twin, quantizer: Quantizer) -> list[onnx.NodeProto]:
