@@ -1,5 +1,48 @@
+"""report.html: one offline page, made from a run's result alone."""
+
+from base64 import b64encode
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from qbisect.outputs import next_steps
+from qbisect.report import charts, wording
 
 
 def render_report(result: dict[str, Any], config_name: str, config_text: str) -> str:
-    return ""
+    environment = Environment(
+        loader=PackageLoader(__name__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "figure": lambda value: wording.figure(value, result["metric"]["unit"]),
+        "number": wording.number,
+        "percent": wording.percent,
+        "span": wording.span,
+    }
+    style, script = (files(__name__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
+    return environment.get_template("page.html").render(
+        result,
+        result=result,
+        charts=charts,
+        wording=wording,
+        # Reports get passed around, so paths are relative to the folder. The last step only opens this page.
+        steps=next_steps(result, Path())[:-1],
+        config_name=config_name,
+        config_text=config_text,
+        style=style,
+        script=script,
+        policy=f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
+        "base-uri 'none'; form-action 'none'",
+    )
+
+
+def _digest(source: str) -> str:
+    """With it, a content security policy allows this inline source and no other."""
+    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"

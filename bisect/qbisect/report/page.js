@@ -1,0 +1,33 @@
+const table = document.querySelector("#layers table");
+const rows = [...table.tBodies[0].rows];
+const headers = [...table.tHead.rows[0].cells];
+
+headers.forEach((header, column) => header.addEventListener("click", () => {
+  const order = header.ariaSort ? { ascending: "descending", descending: "ascending" }[header.ariaSort] : header.dataset.first;
+  const sign = order === "ascending" ? 1 : -1;
+  const compare = "text" in header.dataset ? new Intl.Collator("en", { numeric: true }).compare : (a, b) => a - b;
+  const keyed = rows.map((row) => ({ row, key: row.cells[column].dataset.key ?? row.cells[column].textContent }));
+  // A layer with no value comes last in either order.
+  keyed.sort((a, b) => (a.key === "") - (b.key === "") || sign * compare(a.key, b.key));
+  headers.forEach((other) => { other.ariaSort = other === header ? order : null; });
+  table.tBodies[0].replaceChildren(); // taking rows out one by one is slow in a long table
+  table.tBodies[0].append(...keyed.map(({ row }) => row));
+}));
+
+document.querySelector("#filter").addEventListener("input", ({ target }) => {
+  const wanted = target.value.toLowerCase();
+  for (const row of rows) row.hidden = ![...row.cells].some((cell) => cell.textContent.toLowerCase().includes(wanted));
+  document.querySelector("#shown").textContent = rows.filter((row) => !row.hidden).length;
+});
+
+document.querySelector("#copy")?.addEventListener("click", async ({ target }) => {
+  const config = document.querySelector("#config pre");
+  try {
+    await navigator.clipboard.writeText(config.textContent);
+    target.textContent = "Copied";
+  } catch {
+    // A page served over plain HTTP has no clipboard.
+    getSelection().selectAllChildren(config);
+    target.textContent = "Selected: press Ctrl+C";
+  }
+});

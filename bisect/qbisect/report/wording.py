@@ -1,0 +1,32 @@
+"""The result's keys and numbers as the page says them."""
+
+VERDICTS = {
+    "healthy": "Healthy",
+    "fixed": "Fixed",
+    "out_of_reach": "Out of reach",
+    "not_quantization": "Not a quantization problem",
+}
+MODELS = {"int8": "int8", "plan": "plan", "all_int16": "all int16", "best": "best there is", "candidate": "candidate"}
+BASES = {
+    "simulated": "simulated",
+    "onnxruntime": "measured on onnxruntime",
+    "compiled": "measured on the compiled model",
+}
+MISSING = "\N{EN DASH}"
+
+
+def number(value: float | None, form: str = ".1f", per: float = 1) -> str:
+    return MISSING if value is None else format(value / per, form)
+
+
+def figure(value: float | None, unit: str) -> str:
+    """A value of the run's metric."""
+    return f"{value:.1f} {unit}" if unit and value is not None else number(value, ".4g")
+
+
+def percent(share: float | None) -> str:
+    return "<0.1%" if share and 0 < share < 0.001 else number(share, ".1%")
+
+
+def span(bounds: list[float]) -> str:
+    return f"{bounds[0]:.3g} to {bounds[1]:.3g}"
