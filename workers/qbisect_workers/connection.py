@@ -4,9 +4,11 @@ import logging
 import os
 import secrets
 import shutil
+import site
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +16,7 @@ from filelock import FileLock, Timeout
 
 SOCKET_FOLDER = Path("/tmp")  # Ray's socket paths must stay under 108 bytes, which TMPDIR often does not allow
 PREFIX = "qbisect-ray-"
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"  # where HOME has one, Ray asks no cloud for its metadata
 OBJECT_STORE_BYTES = 256 * 2**20
 _TOKEN = secrets.token_hex(32)  # other users of this machine can reach loopback too
 
@@ -24,6 +27,7 @@ LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+WORKER_ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
 
 
 def usable_cpus() -> int:
@@ -32,12 +36,31 @@ def usable_cpus() -> int:
 
 def private_environment(home: Path) -> dict[str, str]:
     """The environment for the processes of a Ray that we start."""
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # where this file is, Ray asks no cloud for its metadata
-    return LOOPBACK_ONLY | {"HOME": str(home), "TMPDIR": str(home), "OMP_NUM_THREADS": "1"}
+    (home / BOOTSTRAP_FILE).write_text("{}")
+    # Packages from `pip install --user` lie under the real HOME.
+    folders = {"HOME": str(home), "TMPDIR": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    return LOOPBACK_ONLY | WORKER_ENVIRONMENT | folders
+
+
+def callers_ray() -> str | None:
+    """The address of the Ray that this process has joined already. A process can join only one."""
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().gcs_address if ray and ray.is_initialized() else None
+
+
+def session_folder() -> Path:
+    """Ray's own folder on this node."""
+    from ray._private.worker import global_worker
+
+    return Path(global_worker.node.get_session_dir_path())
 
 
 @contextmanager
 def private_ray(cpus: int, resources: Mapping[str, float]) -> Iterator[None]:
+    """Start a Ray, unless the caller has one."""
+    if callers_ray():
+        yield
+        return
     _remove_abandoned_folders()
     with ExitStack() as stack:
         home = Path(tempfile.mkdtemp(prefix=PREFIX, dir=SOCKET_FOLDER))
@@ -46,16 +69,13 @@ def private_ray(cpus: int, resources: Mapping[str, float]) -> Iterator[None]:
         stack.enter_context(mock.patch.dict(os.environ, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}))
         with mock.patch.dict(os.environ, private_environment(home)):
             import ray
-            from ray._private import ray_constants
             from ray._raylet import AuthenticationTokenLoader
 
             # Ray remembers the first token that a process reads, and ours is for this Ray alone.
             AuthenticationTokenLoader.instance().reset_cache()
             stack.callback(AuthenticationTokenLoader.instance().reset_cache)
 
-            # Ray reads these two on import, which the caller may have done already.
-            off = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
-            stack.enter_context(mock.patch.multiple(ray_constants, **off))
+            stack.enter_context(_modest_driver())
             stack.callback(ray.shutdown, wait_for_processes=True)
             ray.init(
                 address="local",
@@ -73,22 +93,34 @@ def private_ray(cpus: int, resources: Mapping[str, float]) -> Iterator[None]:
 
 @contextmanager
 def joined_ray(address: str, packages: Sequence[Path]) -> Iterator[None]:
-    """Join a cluster. `packages` are sent along, so that its workers run this very code."""
+    """Join a cluster, unless the caller has. `packages` are sent along, so that its workers run this very code."""
+    if callers_ray():
+        yield
+        return
     import ray
+
+    runtime = {"py_modules": [str(package) for package in packages], "env_vars": WORKER_ENVIRONMENT}
+    try:
+        with _modest_driver():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, runtime_env=runtime)
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _modest_driver() -> AbstractContextManager[object]:
+    """Ray reads these settings on import, which the caller may have done already.
+
+    With the first, Ray looks for this machine's address by a socket toward a public server; a driver that joins a
+    cluster has its node's. With the second, it uploads the current folder.
+    """
     from ray._private import ray_constants
 
-    with mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):  # or it uploads the current folder
-        try:
-            environment = {"ORT_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
-            runtime = {"py_modules": [str(package) for package in packages], "env_vars": environment}
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, runtime_env=runtime)
-            yield
-        finally:
-            ray.shutdown()
+    return mock.patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False)
 
 
 def _remove_abandoned_folders() -> None:
     """A run that was killed leaves its folder, with its samples in it, and no longer holds the lock."""
-    for lock in SOCKET_FOLDER.glob(f"{PREFIX}*/lock"):
-        with suppress(Timeout, OSError), FileLock(lock, timeout=0):
-            shutil.rmtree(lock.parent)
+    for mark in SOCKET_FOLDER.glob(f"{PREFIX}*/{BOOTSTRAP_FILE}"):  # a run writes it after it has taken the lock
+        with suppress(Timeout, OSError), FileLock(mark.with_name("lock"), timeout=0):
+            shutil.rmtree(mark.parent)
