@@ -86,8 +86,9 @@ def _worst(errors: dict[int, float], least: float = LEAST_SHARE / 2) -> dict[int
 
 
 def _outer_bounds(grid: Grid) -> Range:
-    low, high = grid.bounds
-    return max(low, float(np.finfo(np.float32).min)), min(high, float(np.finfo(np.float32).max))
+    """A value within a step of the range is lost to the step's size, not to the range's end."""
+    (low, high), largest = grid.bounds, float(np.finfo(np.float32).max)
+    return max(low - grid.step, -largest), min(high + grid.step, largest)
 
 
 def _join_operands(twin: Twin, site: Site) -> list[str]:

@@ -56,7 +56,7 @@ def gap_closed(found: Investigation) -> tuple[float, list[float]] | None:
 
 
 def caveats(found: Investigation) -> list[str]:
-    notes, rows = [], found.check.rows.get("plan")
+    notes, rows = [], found.check.rows.get("plan", found.check.rows["int8"])
     if found.moves and _unproven(found):
         need = "--hb-config" if found.compiles else "--hb-config and --toolchain"
         notes.append(
@@ -64,8 +64,7 @@ def caveats(found: Investigation) -> list[str]:
             f"worse than simulated, even worse than int8, and the build log does not show it. Run again with {need}."
         )
     if (
-        rows is not None
-        and found.study.metric.name in ("sqnr", "cosine")
+        found.study.metric.name in ("sqnr", "cosine")
         and rows.parts_db.min() < 6 < np.ptp(rows.parts_db)
     ):
         part = found.study.scorer.parts[int(rows.parts_db.argmin())]

@@ -26,7 +26,7 @@ FLOAT_GRID = Grid((1e-4,), (0,), 16, True)  # tolerance for an output that leave
 def bisect_integer(study: Study, integer: onnx.ModelProto, log: str) -> tuple[Bisection, list[str], list[Culprit]]:
     """The bisection, the node at which each of its units ends, and the culprits."""
     twin, topology = study.twin, Topology(integer.graph)
-    anchors = tuple(find_anchors(twin, integer, topology))
+    anchors = tuple(find_anchors(twin, integer))
     build = Compiled(study.catalog.add(integer.SerializeToString()), anchors, twin.edits())
 
     def probe(windows: Sequence[range], effort: int) -> list[float]:
@@ -48,9 +48,9 @@ def bisect_integer(study: Study, integer: onnx.ModelProto, log: str) -> tuple[Bi
     return bisection, [topology.producers[anchor.integer].name for anchor in anchors], culprits
 
 
-def find_anchors(twin: Twin, integer: onnx.ModelProto, topology: Topology) -> Iterator[Anchor]:
+def find_anchors(twin: Twin, integer: onnx.ModelProto) -> Iterator[Anchor]:
     """The integer tensors whose float twin, scale and layout are certain."""
-    outputs = set(output_names(twin.graph))
+    outputs, topology = set(output_names(twin.graph)), Topology(integer.graph)
     for node in integer.graph.node:
         name, tensor = node.output[0], node.output[0].removesuffix(SUFFIX)
         ours, theirs = twin.topology.shape(tensor), topology.shape(name)

@@ -69,7 +69,7 @@ class Scorer:
     def row(self, reference: Outputs, outputs: Outputs) -> np.ndarray:
         # An output that lost its shape, or its numbers, has lost all of its signal.
         outputs = [
-            output if output.shape == expected.shape and np.isfinite(output.sum()) else np.zeros_like(expected)
+            output if output.shape == expected.shape and np.isfinite(output).all() else np.zeros_like(expected)
             for expected, output in zip(reference, outputs, strict=True)
         ]
         errors = [output - expected for expected, output in zip(reference, outputs, strict=True)]
