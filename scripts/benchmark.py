@@ -1,21 +1,33 @@
 """Measure qbisect beside its peers on the corpus. docs/benchmarks.md gives the method and the figures.
 
-    benchmark.py WORK_DIR --tools TOOLS_DIR [SECTION ...] [--models NAME ...]
+    benchmark.py WORK_DIR --tools TOOLS_DIR [--core N] SECTION[:MODEL,...] ...
 
 TOOLS_DIR holds judge.py and sweep.py. QBISECT_CORPUS and QBISECT_TOOLCHAIN name the built corpus and the toolchain.
 A peer's run takes many minutes, so it is kept in WORK_DIR and used again; delete its file to measure it anew.
 """
 
+import argparse
+import heapq
 import json
+import os
 import resource
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-MODELS = ("fastestdet", "ppocr_det", "ppocr_rec", "yolov5n")
+import numpy as np
+import onnx
+import psutil
+
+from qbisect_workers.toolchain import Toolchain  # the import turns onnxruntime's telemetry off, for the peers too
+
+QBISECT = (sys.executable, "-m", "qbisect", "run")
 Figures = dict[str, Any]
 
 
@@ -27,40 +39,173 @@ class Bench:
     toolchain: Path
     core: int
 
-    def timed(self, *command: object) -> Figures:
-        """Run a command and all its children on one core."""
+    def timed(self, *command: object, pinned: bool = True) -> Figures:
+        """Run a command and all its children, by default on one core."""
         before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
-        pinned = ["taskset", "-c", str(self.core), *map(str, command)]
-        subprocess.run(pinned, cwd=self.work, check=True, stdout=subprocess.DEVNULL)
+        pin = ["taskset", "-c", str(self.core)] if pinned else []
+        with (self.work / "log").open("a") as log:
+            done = subprocess.run([*pin, *map(str, command)], cwd=self.work, stdout=log, stderr=log)
+        if done.returncode not in (0, 1 if command[:4] == QBISECT else 0):
+            sys.exit(f"{command} failed: see {self.work / 'log'}")
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         cpu_s = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
         return {"wall_s": round(time.monotonic() - start, 1), "cpu_s": round(cpu_s, 1)}
 
+    def kept(self, name: str, measure: Callable[[], Figures]) -> Figures:
+        path = self.work / f"{name}.json"
+        if not path.exists():
+            path.write_text(json.dumps(measure()))
+        return json.loads(path.read_text())
+
     def judge(self, kind: str, model: str, result: Path) -> Figures:
-        python = sys.executable if kind == "qdq" else self.toolchain / "bin" / "python"
-        command = [python, self.tools / "judge.py", kind, self.corpus / model, result]
+        python = Path(sys.executable) if kind == "qdq" else self.toolchain / "bin" / "python"
+        command = [str(part) for part in (python, self.tools / "judge.py", kind, self.corpus / model, result)]
         return json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])
 
-    def sweep(self, model: str) -> Figures:
-        kept, mixed = self.work / f"sweep_{model}.json", self.work / f"sweep_{model}.onnx"
-        if not kept.exists():
-            figures = self.timed(sys.executable, self.tools / "sweep.py", self.corpus / model, mixed)
-            kept.write_text(json.dumps(figures | self.judge("qdq", model, mixed)))
-        return json.loads(kept.read_text())
+    def fresh(self, name: str) -> Path:
+        shutil.rmtree(self.work / name, ignore_errors=True)
+        return self.work / name
 
-    def debugger(self, model: str, samples: int) -> Figures:
-        kept = self.work / f"debugger_{model}_{samples}.json"
-        if not kept.exists():
-            import onnx
+    def run(self, name: str, *arguments: object, workers: int = 1) -> tuple[Figures, Figures]:
+        """The figures of a run from nothing, and its result. Ray's workers are not our children: no CPU time."""
+        out = self.fresh(name)
+        wall_s = self.timed(*QBISECT, *arguments, "--workers", workers, "-o", out, pinned=workers == 1)["wall_s"]
+        result = json.loads((out / "result.json").read_text())
+        return {"wall_s": wall_s, "verdict": result["verdict"], "probes": result["work"]["probes"]}, result
 
-            calibrated = self.corpus / model / "x5_int8" / "model_output" / f"{model}_calibrated_model.onnx"
-            data = self.work / f"debugger_{model}_data"
-            data.mkdir(exist_ok=True)
-            link = data / onnx.load(calibrated).graph.input[0].name
-            if not link.exists():
-                link.symlink_to(self.corpus / model / "cal")
-            program = self.toolchain / "bin" / "hmct-debugger"
-            kept.write_text(
-                json.dumps(self.timed(program, "get-sensitivity-of-nodes", calibrated, data, "-d", samples))
-            )
-        return json.loads(kept.read_text())
+    def pair(self, model: str, samples: Path | None = None) -> list[object]:
+        folder = self.corpus / model
+        return [folder / "qdq/float.onnx", folder / "qdq/int8.onnx", "--samples", samples or folder / "cal"]
+
+    def judged_run(self, name: str, model: str, *arguments: object) -> Figures:
+        figures, _ = self.run(f"{name}_{model}", *self.pair(model), *arguments)
+        return figures | self.judge("qdq", model, self.work / f"{name}_{model}" / "mixed.onnx")
+
+
+def sweep(bench: Bench, model: str) -> Figures:
+    """Against the one-at-a-time sweep, asked for the share of the gap that the sweep closed."""
+    mixed = bench.work / f"sweep_{model}.onnx"
+    command = (sys.executable, bench.tools / "sweep.py", bench.corpus / model, mixed)
+    theirs = bench.kept(f"sweep_{model}", lambda: bench.timed(*command) | bench.judge("qdq", model, mixed))
+    ours = bench.judged_run("qbisect", model, "--metric", "sqnr", "--recover", theirs["gap_closed"])
+    return {"sweep": theirs, "qbisect": ours}
+
+
+def debugger(bench: Bench, model: str) -> Figures:
+    """The simulated search against the vendor's ranking, on the same 32 samples."""
+    build = bench.corpus / model / "x5_int8"
+
+    def rank() -> Figures:
+        calibrated, data = build / "model_output" / f"{model}_calibrated_model.onnx", bench.fresh("debugger_data")
+        data.mkdir()
+        (data / onnx.load(calibrated).graph.input[0].name).symlink_to(bench.corpus / model / "cal")
+        program = bench.toolchain / "bin/hmct-debugger"
+        return bench.timed(program, "get-sensitivity-of-nodes", calibrated, data, "-d", 32)
+
+    ours, _ = bench.run(f"simulated_{model}", "--hb-config", build / "model.yaml", "--metric", "sqnr", "--builds", 0)
+    return {"hmct-debugger": bench.kept(f"debugger_{model}_32", rank), "qbisect": ours}
+
+
+def remedies(bench: Bench, model: str) -> Figures:
+    return bench.judged_run("remedies", model, "--metric", "sqnr", "--remedies", "int16,range,weights")
+
+
+def x5(bench: Bench, model: str, *arguments: object) -> Figures:
+    """The whole loop with two workers; then the emitted config is built afresh and judged."""
+    config, tools = bench.corpus / model / "x5_int8/model.yaml", Toolchain(str(bench.toolchain))
+    figures, _ = bench.run(f"x5_{model}", "--hb-config", config, "--metric", "sqnr", *arguments, workers=2)
+    out, command = bench.work / f"x5_{model}", [str(tools.program), "makertbin", "--model-type", "onnx"]
+    subprocess.run([*command, "-c", "hb_mapper.yaml"], cwd=out, env=tools.environment, check=True, capture_output=True)
+    return figures | bench.judge("x5", model, out / "model_output")
+
+
+def workers(bench: Bench, model: str) -> Figures:
+    """One worker against two, and an estimate for more: the recorded tasks, dealt out again batch by batch."""
+    arguments = (*bench.pair(model), "--metric", "sqnr")
+    (one, recorded), (two, other) = (bench.run(f"workers_{count}", *arguments, workers=count) for count in (1, 2))
+    batches = recorded["work"]["task_seconds"]
+    serial_s = round(one["wall_s"] - sum(map(sum, batches)), 1)
+    estimates = {n: round(serial_s + sum(makespan(batch, n) for batch in batches), 1) for n in (2, 8, 32, 128)}
+    same = recorded["overrides"] == other["overrides"]
+    return {
+        "1": one,
+        "2": two,
+        "same_plan": same,
+        "serial_s": serial_s,
+        "batches": len(batches),
+        "estimate_s": estimates,
+    }
+
+
+def makespan(tasks: Sequence[float], count: int) -> float:
+    free_at = [0.0] * count
+    for seconds in tasks:
+        heapq.heapreplace(free_at, free_at[0] + seconds)
+    return max(free_at)
+
+
+def memory(bench: Bench, model: str) -> Figures:
+    """The peak over all processes, with 32 samples and with 320. Pages that processes share count once."""
+    many, peaks = bench.fresh("samples_320"), {}
+    many.mkdir()
+    for index, path in enumerate(sorted((bench.corpus / model / "cal").iterdir()) * 10):
+        np.save(many / f"{index}.npy", np.roll(np.load(path), 8 * (index // 32), axis=-1))
+    for count, samples in ((32, None), (320, many)):
+        arguments = (*QBISECT, *bench.pair(model, samples), "--metric", "detections", "--workers", 2)
+        out, peak = bench.fresh(f"memory_{count}"), 0
+        job = psutil.Popen([*map(str, arguments), "-o", str(out)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        while job.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_full_info().pss for each in (job, *job.children(recursive=True))))
+            time.sleep(1)
+        peaks[count] = {"peak_mib": peak >> 20} | bench.judge("qdq", model, out / "mixed.onnx")
+    return {f"{count} samples": figures for count, figures in peaks.items()}
+
+
+def depth(bench: Bench, layers: str) -> Figures:
+    """Three bad scales in a chain of Convs, with a goal that needs just those three."""
+    sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+    from models import chain, make_twins
+
+    twins, count = make_twins(bench.fresh(f"chain_{layers}"), chain(int(layers), side=32)), int(layers)
+    faults = {f"layer_{at}": factor for at, factor in ((count // 7, 60), (count // 2, 66), (count - 9, 72))}
+    for node, factor in faults.items():
+        twins.rescale(f"{node}_out", factor)
+    figures, result = bench.run(f"depth_{layers}", *twins.arguments(), "--metric", "sqnr", "--goal", 7)
+    found = {culprit["node"] for culprit in result["culprits"][:3]} == faults.keys()
+    return figures | {"found": found, "overrides": len(result["overrides"])}
+
+
+SECTIONS: dict[str, tuple[Callable[[Bench, str], Figures], str]] = {
+    "sweep": (sweep, "fastestdet,ppocr_det,ppocr_rec,yolov5n"),
+    "debugger": (debugger, "ppocr_det,yolov5n"),
+    "auto": (lambda bench, model: bench.judged_run("auto", model), "yolov5n"),
+    "remedies": (remedies, "ppocr_det"),
+    "x5": (x5, "fastestdet,ppocr_det,ppocr_rec"),
+    "x5_weights": (lambda bench, model: x5(bench, model, "--remedies", "int16,weights"), "ppocr_det"),
+    "workers": (workers, "ppocr_det"),
+    "memory": (memory, "yolov5n"),
+    "depth": (depth, "200,2000"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("sections", nargs="+", help=", ".join(SECTIONS))
+    parser.add_argument("--tools", type=Path, required=True)
+    parser.add_argument("--core", type=int, default=0)
+    args = parser.parse_intermixed_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    places = (args.work, args.tools, *(Path(os.environ[name]) for name in ("QBISECT_CORPUS", "QBISECT_TOOLCHAIN")))
+    work, tools, corpus, toolchain = (place.absolute() for place in places)
+    for section in args.sections:
+        name, _, models = section.partition(":")
+        measure, defaults = SECTIONS[name]
+        for model in (models or defaults).split(","):
+            figures = measure(Bench(work, tools, corpus, toolchain, args.core), model)
+            print(name, model, json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

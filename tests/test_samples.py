@@ -4,8 +4,11 @@ import numpy as np
 import onnx
 import pydantic
 import pytest
+from onnx import numpy_helper
 from PIL import Image
 
+from jobs import run_inline
+from models import Net, make_twins
 from qbisect import limits
 from qbisect.errors import InputError
 from qbisect.samples import InputSpec, SampleOptions, find_samples
@@ -328,3 +331,34 @@ def test_a_photo_is_turned_upright(tmp_path):
 def test_bad_options_are_refused(bad):
     with pytest.raises(pydantic.ValidationError):
         SampleOptions(**bad)
+
+
+def test_the_same_samples_give_the_same_plan_in_every_layout(tmp_path):
+    net = Net(x=[1, 3, 8, 8])
+    pixels = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
+    arrays = pixels.transpose(0, 3, 1, 2)[:, None] / np.float32(256)
+    x = net.conv("x", channels=(3, 8))
+    for _ in range(40):
+        x = net.conv(x)
+    twins = make_twins(tmp_path, net.model(x), [{"x": array} for array in arrays])
+    writers = {
+        "npy/{}.npy": lambda path, at: np.save(path, arrays[at, 0]),
+        "raw/{}.bin": lambda path, at: arrays[at].tofile(path),
+        "dump/x/{}.npy": lambda path, at: np.save(path, arrays[at]),
+        "onnx/test_data_set_{}/input_0.pb": lambda path, at: onnx.save_tensor(
+            numpy_helper.from_array(arrays[at]), path
+        ),
+        "png/{}.png": lambda path, at: Image.fromarray(pixels[at]).save(path),
+    }
+    for pattern, write in writers.items():
+        for index in range(len(arrays)):
+            (tmp_path / pattern.format(index)).parent.mkdir(parents=True, exist_ok=True)
+            write(tmp_path / pattern.format(index), index)
+    np.save(tmp_path / "stack.npy", arrays)
+    (tmp_path / "dataset.txt").write_text("".join(f"./npy/{index}.npy\n" for index in range(12)))
+    (tmp_path / "input_list.txt").write_text("".join(f"x:=raw/{index}.bin\n" for index in range(12)))
+    expected = run_inline(**twins.options(goal=60))["overrides"]
+    assert len(expected) > 5
+    for name in ("npy", "raw", "dump", "onnx", "png", "stack.npy", "dataset.txt", "input_list.txt"):
+        pictures = {"color": "rgb", "scale": "1/256"} if name == "png" else {}
+        assert run_inline(**twins.options(goal=60, samples=tmp_path / name, **pictures))["overrides"] == expected, name

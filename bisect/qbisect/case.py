@@ -99,7 +99,8 @@ def model_paths(job: Job, build: Build | None) -> tuple[Path, Path]:
     if build and (job.hb_config or _is_integer_model(job.located(job.quantized_model or Path()))):
         raise InputError(
             f"{job.hb_config or job.quantized_model}: the search needs {build.stage('optimized_float').name} and "
-            f"{build.stage('calibrated').name} in {build.folder}. Copy them from the build, or run hb_mapper makertbin again."
+            f"{build.stage('calibrated').name} in {build.folder}. "
+            "Copy them from the build, or run hb_mapper makertbin again."
         )
     assert job.float_model and job.quantized_model
     return job.float_model, job.quantized_model

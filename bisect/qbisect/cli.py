@@ -20,7 +20,7 @@ BAD_INPUT, INTERRUPTED = 2, 130
 DEMO_SAMPLES, DEMO_SEED = 48, 2  # the demo model was neither trained nor calibrated on this seed
 
 app = typer.Typer(
-    help="Find the layers that cost an ONNX model its int8 accuracy, and the cheapest int16 overrides that win it back.",
+    help="Find the layers that cost an ONNX model its int8 accuracy, and the cheapest int16 overrides for them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -47,16 +47,8 @@ def demo(
     models, samples = Path(pictures.__file__).parent, output / "samples.npy"
     with outputs.claimed(output):
         np.save(samples, pictures.draw(DEMO_SAMPLES, DEMO_SEED))
-    _run(
-        Job(
-            float_model=models / "float.onnx",
-            quantized_model=models / "int8.onnx",
-            samples=samples,
-            metric="detections",
-            output=output,
-            workers=2,
-        )
-    )
+    paths = {"float_model": models / "float.onnx", "quantized_model": models / "int8.onnx", "samples": samples}
+    _run(make_job({**paths, "metric": "detections", "output": output, "workers": 2}))
 
 
 @app.command()

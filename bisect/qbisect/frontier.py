@@ -14,7 +14,7 @@ def bracket(meets: Mapping[int, bool], longest: int) -> tuple[int, int]:
 
 
 def shortest(meets: Callable[[int], bool], guess: int, longest: int) -> int:
-    """Any change re-rolls all later rounding, so a prefix can pass by luck. One counts only if a longer one passes too."""
+    """Any change re-rolls later rounding, so a prefix can pass by luck. It counts if a longer one passes too."""
     known: dict[int, bool] = {}
     while True:
         failed, passed = bracket(known, longest)

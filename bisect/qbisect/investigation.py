@@ -16,7 +16,7 @@ from qbisect.moves import Move, find_moves, plan_of
 from qbisect.onnx_files import load_model
 from qbisect.pair import output_names
 from qbisect.planning import Planner
-from qbisect.premises import Objection, disagreement, misfit
+from qbisect.premises import Objection, disagreement, kernel_notes, misfit
 from qbisect.sources import Sources
 from qbisect.study import FLOAT, Study
 from qbisect.twin import Plan
@@ -93,7 +93,7 @@ class Investigation:
         self.objection = misfit(study)
         if not self.objection:
             self.objection, notes = disagreement(study, case.floats)
-            self.notes += notes
+            self.notes += notes + kernel_notes(study, case.pair.fused)
         if case.build and self.compiles and not self.objection:
             self.own = self._own_build()
             self.compiles = self.own is not None
@@ -173,7 +173,7 @@ class Investigation:
     def _plans(self) -> dict[str, Plan]:
         if self.planner is None:
             return {"int8": Plan()}
-        all_int16 = Plan({q.slot: q.grid.promoted() for group in self.groups for q in group.quantizers})
+        all_int16 = Plan({q.slot: self.study.twin.promoted[q.slot] for group in self.groups for q in group.quantizers})
         plans = {"int8": Plan(), "plan": self.plan, "best": plan_of(self.planner.moves)}
         return plans | ({"all_int16": all_int16} if self.case.target.remedy == "int16" else {})
 

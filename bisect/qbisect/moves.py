@@ -31,7 +31,7 @@ def find_moves(study: Study, sources: Sources, target: Target, remedies: Collect
     moves = []
     for group in target.groups(study.twin):
         slots = [quantizer.slot for quantizer in group.quantizers]
-        grids = {q.slot: wider.get(q.slot) or q.grid.promoted() for q in group.quantizers}
+        grids = {q.slot: wider.get(q.slot) or study.twin.promoted[q.slot] for q in group.quantizers}
         sites = tuple(sorted({site_of[slot] for slot in slots}))
         moves.append(Move(Plan(grids, group.weights), group.cost, sites, sum(clipping.get(slot, 0) for slot in slots)))
     if target.most_groups:
@@ -64,7 +64,7 @@ def _wider_ranges(study: Study, sources: Sources) -> tuple[dict[str, Grid], dict
     sources.floor.expose(NOTICEABLE, MOST_RANGES)
     loud = [(study.twin.sites[index], error) for index, error in sources.floor.singles.items() if error >= NOTICEABLE]
     seen = study.extremes((q.slot for site, _ in loud for q in site.quantizers), study.samples.search)
-    grids, gains = {}, {}
+    grids, gains = dict[str, Grid](), {}
     for site, error in loud:
         lows, highs = zip(*(seen[quantizer.slot] for quantizer in site.quantizers), strict=True)
         if wider := _widened(site.head, min(lows), max(highs)):
@@ -80,6 +80,6 @@ def _widened(quantizer: Quantizer, low: float, high: float) -> Grid | None:
     high = min(high * HEADROOM, quantizer.clamp[1]) if high > was_high + quantizer.grid.step else was_high
     if (low, high) == (was_low, was_high) or len(grid.scales) > 1:
         return None
-    if grid.signed and not any(grid.zero_points):
+    if grid.symmetric:
         return replace(grid, scales=(max(-low, high) / grid.codes[1],))
     return grid.spanning(low, high)

@@ -30,7 +30,7 @@ def with_job_options(command: Command) -> Command:
     }
     for name, field in sorted(Job.model_fields.items(), key=lambda item: item[0] in SampleOptions.model_fields):
         default = f" Default: {field.default}." if isinstance(field.default, str | int | float | Path) else ""
-        shown = {"help": f"{field.description}{default}", "show_default": False}
+        shown: dict[str, Any] = {"help": f"{field.description}{default}", "show_default": False}
         if name in ARGUMENTS:
             parameter = typer.Argument(metavar=ARGUMENTS[name], **shown)
         else:

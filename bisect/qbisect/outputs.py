@@ -85,23 +85,22 @@ def emit(folder: Path, target_name: str) -> tuple[Path, list[str]]:
     target, result = target_named(target_name), read_result(folder)
     if any(override["remedy"] == "cpu" for override in result["overrides"]) and target_name != "hb_mapper":
         raise InputError(
-            f"{folder}: its plan moves nodes to an X3's CPU, which {target_name} cannot say. Run with --target {target_name}."
+            f"{folder}: its plan moves nodes to an X3's CPU, which {target_name} cannot do. Run anew for it."
         )
     with claimed(folder):
         write_files(folder, {target.file: target.config(result).encode()})
     notes = [target.how_to_apply(shlex.quote(str(folder / target.file)))]
     if target.file != target_named(result["target"]).file:
         notes.append(
-            f"The plan was chosen and measured for {result['target']}. It is unverified on {target_name}, whose costs and names may differ."
+            f"The plan was chosen and measured for {result['target']}. "
+            f"It is unverified on {target_name}, whose costs and names may differ."
         )
     if (
         not target.sets_ranges
         and not result["hb_config"]
         and {"range", "weights"} & {o["remedy"] for o in result["overrides"]}
     ):
-        notes.append(
-            f"{target_name} takes neither ranges nor 16-bit weights, so only the int16 part of the plan is in this file."
-        )
+        notes.append(f"{target_name} takes neither ranges nor 16-bit weights, so this file has only the plan's int16.")
     return folder / target.file, notes
 
 

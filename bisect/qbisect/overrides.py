@@ -12,7 +12,7 @@ def describe_overrides(twin: Twin, plan: Plan, target: Target) -> list[dict[str,
     overrides = []
     for quantizer in (quantizer for quantizer in twin.quantizers if quantizer.slot in plan.grids):
         grid = plan.grids[quantizer.slot]
-        remedy = target.remedy if grid == quantizer.grid.promoted() else "range"
+        remedy = target.remedy if grid == twin.promoted[quantizer.slot] else "range"
         overrides.append({**describe_quantizer(twin, quantizer), "remedy": remedy, **describe_grid(grid)})
     for weight in twin.weights if target.remedy == "int16" else ():  # on the CPU, weights follow their node
         if weight.slot in plan.weights:
@@ -35,7 +35,7 @@ def describe_grid(grid: Grid) -> dict[str, Any]:
     return {
         "bits": grid.bits,
         "signed": grid.signed,
-        "symmetric": grid.signed and not any(grid.zero_points),
+        "symmetric": grid.symmetric,
         "axis": grid.axis if len(grid.scales) > 1 else None,
         "range": list(grid.bounds),
         "scales": list(grid.scales),

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from qbisect.dialects import dialect_of
+from qbisect.dialects import dialect_of, qoperator
 from qbisect.dialects.hz_ops import in_standard_ops
 from qbisect.errors import InputError, Unreadable, listing
 from qbisect.graphs import Topology, copy_of, drop_unused, with_shapes
@@ -37,6 +37,7 @@ class Pair:
     quantized_path: Path
     float_model: onnx.ModelProto  # its outputs match those of the twin's graph, one for one
     twin: Twin
+    fused: onnx.ModelProto | None  # a QOperator file as it is; the twin holds it spelled out in QDQ
 
     @property
     def inputs(self) -> list[InputSpec]:
@@ -89,7 +90,9 @@ def load_pair(float_path: Path, quantized_path: Path) -> Pair:
     if not quantizers:
         raise InputError(f"{quantized_path}: no quantizer lies before its float outputs. Quantize its activations too.")
     twin = replace(twin, graph=graph, quantizers=quantizers, weights=tuple(w for w in twin.weights if w.slot in alive))
-    return Pair(float_path, quantized_path, showing(runnable, theirs), twin)
+    return Pair(
+        float_path, quantized_path, showing(runnable, theirs), twin, quantized if dialect is qoperator else None
+    )
 
 
 @contextmanager

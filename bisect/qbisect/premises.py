@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from qbisect.graphs import Topology
 from qbisect.metrics.scoring import decibels
 from qbisect.pair import output_names
 from qbisect.sampling import spaced
@@ -63,7 +64,7 @@ def disagreement(study: Study, floats: Mapping[str, onnx.ModelProto]) -> tuple[O
     some = spaced(study.samples.search, SAMPLES)
     measured = study.rows([study.whole(model, output_names(model)) for model in floats.values()], some)
     (int8,) = study.rows([study.simulated(Plan())], some)
-    notes = []
+    notes: list[str] = []
     for name, rows in zip(floats, measured, strict=True):
         agreement_db = float(decibels(rows.signal.sum(), rows.noise.sum()))
         if min(agreement_db, rows.parts_db.min()) >= AGREE_DB:
@@ -79,6 +80,20 @@ def disagreement(study: Study, floats: Mapping[str, onnx.ModelProto]) -> tuple[O
             return Objection(finding, cause + remedy), notes
         notes.append(f"{finding} The search does not see that part of the error.")
     return None, notes
+
+
+def kernel_notes(study: Study, fused: onnx.ModelProto | None) -> list[str]:
+    """Whether a QOperator model's integer kernels lose more on this CPU than its quantization does."""
+    if fused is None or not set(output_names(study.twin.graph)) <= Topology(fused.graph).producers.keys():
+        return []
+    real, ideal = study.rows([study.whole(fused), study.simulated(Plan())], spaced(study.samples.search, SAMPLES))
+    if study.metric.loss(real).sum() <= 2 * study.metric.loss(ideal).sum():
+        return []
+    return [
+        f"On this CPU the file's integer kernels give {real.parts_db.min():.1f} dB, and exact arithmetic "
+        f"{ideal.parts_db.min():.1f} dB. They saturate on x86 without VNNI: quantize with reduce_range, or with int8 "
+        "activations. All other figures here are of exact arithmetic."
+    ]
 
 
 def were_calibrated_on(study: Study, samples: Sequence[str]) -> bool:

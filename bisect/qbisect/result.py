@@ -230,7 +230,8 @@ def _trees(found: Investigation) -> Json:
 
 def _worst_samples(found: Investigation) -> list[Json]:
     study, rows = found.study, found.search.rows
-    worst = np.argsort(-study.metric.loss(rows["int8"]), kind="stable")[:WORST_SAMPLES]
+    scores = np.array([study.metric.score(rows["int8"].take([index])) for index in range(len(rows["int8"]))])
+    worst = np.lexsort((-study.metric.loss(rows["int8"]), scores))[:WORST_SAMPLES].tolist()
     return [
         {"sample": study.samples.names[study.samples.search[index]], "basis": found.search.basis}
         | {role: study.metric.score(rows[role].take([index])) for role in ("int8", "plan") if role in rows}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from qbisect.study import EFFORTS, Study
 from qbisect.twin import Quantizer
-from qbisect_workers.edits import Edit, Quantize, Swap
+from qbisect_workers.edits import Edit, Quantize
 from qbisect_workers.probes import Simulated
 
 
@@ -14,8 +14,9 @@ class Sources:
         self.raisable = tuple(site for site in twin.sites if site.raisable)
         # What 16 bits would remove; what they would leave, which is mostly clipping; and the weights.
         self.rounding = study.bisect(len(self.raisable), lambda at: _rounding_alone(self.raisable[at].quantizers))
-        self.floor = study.bisect(len(twin.sites), lambda at: _in_16_bits(twin.sites[at].quantizers))
-        self.weights = study.bisect(len(twin.weights), lambda at: [Swap(twin.weights[at].slot)])
+        in_16_bits = [[Quantize(q.slot, twin.promoted[q.slot]) for q in site.quantizers] for site in twin.sites]
+        self.floor = study.bisect(len(twin.sites), in_16_bits.__getitem__)
+        self.weights = study.bisect(len(twin.weights), lambda at: twin.weights[at].edits())
         self._unshifted: dict[int, float] = {}  # the share of a site's error that stays when its shift is ended
 
     def probe_shifts(self, least: float) -> None:
@@ -29,7 +30,7 @@ class Sources:
 
     def gains(self) -> dict[str, float]:
         """The error that raising each quantizer removes, by slot, if its site's shifted ones are raised first."""
-        gains = {}
+        gains: dict[str, float] = {}
         for index, (site, error) in enumerate(zip(self.raisable, self.rounding.estimates, strict=True)):
             evenly = len(site.unshifted) / len(site.quantizers)
             stays = min(self._unshifted.get(index, evenly), evenly)
@@ -41,7 +42,3 @@ class Sources:
 def _rounding_alone(quantizers: Iterable[Quantizer]) -> tuple[Edit, ...]:
     """The difference between 8 and 16 bits in one run: the 8-bit step, without the range that both share."""
     return tuple(edit for quantizer in quantizers for edit in quantizer.edits(quantizer.grid.unclipped()))
-
-
-def _in_16_bits(quantizers: Iterable[Quantizer]) -> list[Edit]:
-    return [Quantize(quantizer.slot, quantizer.grid.promoted()) for quantizer in quantizers]

@@ -105,7 +105,7 @@ class Study:
 
     @cached_property
     def _by_use(self) -> np.ndarray:
-        """Samples in the order in which probes take them up: a spread of the noisier half first, as they hold the loss."""
+        """Samples in the order in which probes take them: first a spread of the noisier half, which holds the loss."""
         noisiest = np.argsort(-self.metric.loss(self.int8), kind="stable")
         stride = max(len(noisiest) // (2 * EFFORTS[0]), 1)
         first = noisiest[::stride][: EFFORTS[0]]

@@ -98,7 +98,7 @@ def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]])
 
 
 def _figure(result: dict[str, Any], value: float) -> str:
-    return f"{value:.1f}" if result["metric"]["unit"] else f"{value:.4g}"
+    return f"{value:.1f}" if result["metric"]["unit"] else f"{value:#.4g}"
 
 
 def _scores(result: dict[str, Any]) -> Iterator[Text | Table]:
@@ -122,7 +122,7 @@ def _scores(result: dict[str, Any]) -> Iterator[Text | Table]:
 
 
 def _builds(result: dict[str, Any]) -> Iterator[Text | Table]:
-    builds = [build for build in result["builds"] if build["model"] in MODELS and build["latency_us"]]
+    builds = [b for model in MODELS for b in result["builds"] if b["model"] == model and b["latency_us"]]
     rows = [
         (
             MODELS[b["model"]],
@@ -158,7 +158,8 @@ def _plan(result: dict[str, Any]) -> Iterator[Text]:
             if plan[kind]
         )
         yield plain(
-            f"\nPlan: {plan['quantizers']} of {plan['of']} quantizers{extras}, at {plan['cost']:.0%} of the cost of raising all",
+            f"\nPlan: {plan['quantizers']} of {plan['of']} quantizers{extras}, "
+            f"at {plan['cost']:.0%} of the cost of raising all",
             "bold",
         )
         more = f", and {len(overrides) - SHOWN_OVERRIDES} more" if len(overrides) > SHOWN_OVERRIDES else ""

@@ -43,6 +43,10 @@ class Weight:
     node: str
     grid: Grid
     elements: int
+    corrections: tuple[str, ...] = ()  # slots of the biases that were shifted to make up for this rounding
+
+    def edits(self) -> list[Edit]:
+        return [Swap(slot) for slot in (self.slot, *self.corrections)]
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,24 @@ class Twin:
             lambda *_: True, lambda node: (data_inputs(node), 1.0) if node.op_type in MOVING_OPS else ((), 0)
         )
 
+    @cached_property
+    def promoted(self) -> dict[str, Grid]:
+        """The 16-bit grid of each slot.
+
+        Rounding the 8-bit zero point moved the range by up to half a step. What that cut off is often common, like
+        the dip of a HardSwish, so the range grows by half a step at each end that stands for no Relu or Clip.
+        """
+        grids = {}
+        for site in self.sites:
+            for quantizer in site.quantizers:
+                grid = quantizer.grid
+                grids[quantizer.slot] = grid.promoted()
+                if grid.bits < 16 and len(grid.scales) == 1 and not grid.symmetric:
+                    floors, ceilings = zip(*(q.clamp for q in site.quantizers if q.grid == grid), strict=True)
+                    low, high = grid.bounds[0] - grid.step / 2, grid.bounds[1] + grid.step / 2
+                    grids[quantizer.slot] = grid.promoted().spanning(max(low, *floors), min(high, *ceilings))
+        return grids
+
     def producer(self, quantizer: Quantizer) -> onnx.NodeProto | None:
         return self.topology.producers.get(self.topology.origin(quantizer.slot))
 
@@ -151,7 +173,7 @@ class Twin:
         together: Callable[[Quantizer, Quantizer, float], bool],
         passes: Callable[[onnx.NodeProto], tuple[Sequence[str], float]],
     ) -> list[tuple[Quantizer, ...]]:
-        """Groups of quantizers. Each joins the nearest ones upstream, through what `passes`, that go `together` with it."""
+        """Each quantizer grouped with the nearest ones upstream, through what `passes`, that go `together` with it."""
         groups = {quantizer.slot: [quantizer.slot] for quantizer in self.quantizers}
         for quantizer in self.quantizers:
             pending = [(self.topology.producers[quantizer.slot].input[0], 1.0)]
@@ -173,7 +195,7 @@ class Twin:
         """The whole quantized model, with a plan applied. Weights in 16 bits count as exact."""
         plan = plan or Plan()
         activations = (edit for q in self.quantizers for edit in q.edits(plan.grids.get(q.slot, q.grid)))
-        return (*activations, *(Swap(weight.slot) for weight in self.weights if weight.slot not in plan.weights))
+        return (*activations, *(edit for w in self.weights if w.slot not in plan.weights for edit in w.edits()))
 
 
 def weight_user(topology: Topology, name: str) -> onnx.NodeProto | None:

@@ -25,20 +25,20 @@ class Verdict:
 def judge(found: Investigation) -> Verdict:
     if found.objection:
         return Verdict("not_quantization", found.objection.finding, (found.objection.remedy,))
-    int8 = _shown(found, "int8")
+    int8, metric = _shown(found, "int8"), found.study.metric.name
     if found.healthy:
         elsewhere = [
-            "If accuracy is lost on the device, the loss lies outside these files. Compare the device's input tensor with "
-            "a sample: colour order, layout, resize, mean and scale. Then check how its outputs are dequantized and decoded.",
+            "If accuracy is lost on the device, the loss lies outside these files. Compare the device's input "
+            "with a sample: colour order, layout, resize, mean and scale. Then check how its outputs are decoded.",
             "Run again with samples on which the device fails, and with a metric of the task.",
         ]
         uncompiled = ["Run again with --toolchain: only the calibrated model was measured."] if _unproven(found) else []
         return Verdict(
-            "healthy", f"The quantized model scores {int8}. There is nothing to raise.", (*elsewhere, *uncompiled)
+            "healthy", f"The {metric} score is {int8}. There is nothing to raise.", (*elsewhere, *uncompiled)
         )
     if reason := _shortfall(found):
         return Verdict("out_of_reach", reason, tuple(f"{c.node}: {remedy(found, c)}" for c in found.culprits[:2]))
-    return Verdict("fixed", f"The plan takes the model from {int8} to {_shown(found, 'plan')}.")
+    return Verdict("fixed", f"The plan takes the {metric} score from {int8} to {_shown(found, 'plan')}.")
 
 
 def gap_closed(found: Investigation) -> tuple[float, list[float]] | None:
@@ -63,10 +63,7 @@ def caveats(found: Investigation) -> list[str]:
             "This plan is UNVERIFIED: it was simulated, never compiled. With int16 the integer model can come out far "
             f"worse than simulated, even worse than int8, and the build log does not show it. Run again with {need}."
         )
-    if (
-        found.study.metric.name in ("sqnr", "cosine")
-        and rows.parts_db.min() < 6 < np.ptp(rows.parts_db)
-    ):
+    if found.study.metric.name in ("sqnr", "cosine") and rows.parts_db.min() < 6 < np.ptp(rows.parts_db):
         part = found.study.scorer.parts[int(rows.parts_db.argmin())]
         notes.append(
             f"This metric hides a ruined part: {part.label} has {rows.parts_db.min():.1f} dB. Try --metric auto."
@@ -92,7 +89,8 @@ def remedy(found: Investigation, culprit: Culprit) -> str:
         )
     if culprit.cause == "weights":
         by_tensor = culprit.grid and len(culprit.grid.scales) == 1
-        return f"int16 activations do not help. {'Quantize these weights by channel, or run' if by_tensor else 'Run'} with --remedies int16,weights."
+        how = "Quantize these weights by channel, or run" if by_tensor else "Run"
+        return f"int16 activations do not help. {how} with --remedies int16,weights."
     assert culprit.grid and culprit.seen and culprit.slot
     bounds, seen = _span(culprit.grid.bounds), _span(culprit.seen)
     if culprit.cause == "clipping":
@@ -101,7 +99,7 @@ def remedy(found: Investigation, culprit: Culprit) -> str:
             if target.sets_ranges
             else "Use calibration_type max with a higher max_percentile"
         )
-        return f"Values of {seen} are cut to {bounds}, and int16 does not help. {how}, or calibrate on more varied samples."
+        return f"Values of {seen} are cut to {bounds}, and int16 does not help. {how}, or calibrate on more samples."
     refusal = target.refusal(twin, twin.by_slot[culprit.slot])
     if refusal:
         raised = f"It cannot be raised: {refusal}. Try per_channel: true"
@@ -126,15 +124,16 @@ def _shortfall(found: Investigation) -> str | None:
     plan, best = (study.metric.score(rows[role]) for role in ("plan", "best"))
     if plan < goal:
         if best >= goal and found.prover:
-            return f"No plan within {found.case.job.builds} builds met the goal of {_figure(found, goal)}; all int16 does, at its full cost."
+            return f"No plan met the goal of {_figure(found, goal)} within --builds. All int16 does, at its full cost."
         return f"The goal of {_figure(found, goal)} is beyond what can be raised: the most is {_figure(found, best)}."
     if _holdout_miss(found, CLEAR_MISS):
-        return f"The plan meets the goal on the search's samples, but clearly not on held-out ones: {_shown(found, 'plan')}."
+        return f"The plan meets the goal in the search, but clearly not on held-out samples: {_shown(found, 'plan')}."
     if found.case.job.goal is not None or (found.moves and is_healthy(study, rows["plan"])):
         return None
     left = study.share(rows["best"]) / (study.share(rows["int8"]) or 1)
     if not found.moves or left > NO_GAIN or (left > DOMINANT and _worst_is_uncured(found)):
-        return f"Raising bits is not the cure: the most it does is from {_shown(found, 'int8')} to {_shown(found, 'best')}."
+        given, most = _shown(found, "int8"), _shown(found, "best")
+        return f"Raising bits is not the cure: the model scores {given}, and at most {most} with them raised."
     if plan < study.metric.broken:
         return f"Even with the plan the model is plainly broken, at {_shown(found, 'plan')}."
     return None
@@ -167,7 +166,7 @@ def _shown(found: Investigation, role: str) -> str:
 
 
 def _figure(found: Investigation, value: float) -> str:
-    return f"{value:.1f} dB" if found.study.metric.unit else f"{value:.4g}"
+    return f"{value:.1f} dB" if found.study.metric.unit else f"{value:#.4g}"
 
 
 def _span(bounds: tuple[float, float]) -> str:

@@ -40,12 +40,16 @@ class Grid:
         return max(self.scales)
 
     @property
+    def symmetric(self) -> bool:
+        return self.signed and not any(self.zero_points)
+
+    @property
     def dtype(self) -> np.dtype:
         return np.dtype(f"{'int' if self.signed else 'uint'}{8 if self.bits <= 8 else 16}")
 
     def promoted(self) -> Self:
         """The same range in 16 bits."""
-        if self.signed and not any(self.zero_points):  # a symmetric grid stays symmetric
+        if self.symmetric:
             return replace(self, bits=16, scales=tuple(scale / 2 ** (16 - self.bits) for scale in self.scales))
         finer = (2**16 - 1) // (2**self.bits - 1)
         lowest = -(2**15) if self.signed else 0

@@ -63,7 +63,7 @@ class Units:
 
     def offsets(self, sample: Arrays) -> Arrays:
         """For each anchor whose unit departs by more than rounding, the integer values less the calibrated ones."""
-        floats = {}
+        floats: Arrays = {}
         for tensors in self._simulator.trace({}, sample, self._anchors):
             floats |= tensors
         integer_feeds = sample | {

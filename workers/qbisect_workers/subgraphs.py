@@ -122,7 +122,7 @@ class Extractor:
         varying = varying_tensors(graph)
         order = [index for index, names in enumerate(self._reads) if not varying.isdisjoint(names)]
         born = dict.fromkeys(varying, -1)
-        last_read = {}
+        last_read: dict[str, int] = {}
         for place, index in enumerate(order):
             born.update((name, place) for name in graph.node[index].output if name)
             last_read.update((name, place) for name in self._reads[index] if name in varying)

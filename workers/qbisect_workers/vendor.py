@@ -16,7 +16,7 @@ from qbisect_workers.toolchain import Toolchain
 
 class VendorProcess:
     def __init__(self, toolchain: Toolchain) -> None:
-        command = [toolchain.python, "-I", vendor_server.__file__]
+        command = [str(toolchain.python), "-I", vendor_server.__file__]
         self._process = subprocess.Popen(
             command, env=toolchain.environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )

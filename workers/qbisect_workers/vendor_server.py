@@ -36,7 +36,7 @@ def serve() -> None:
     import onnx
     from horizon_nn.api import ORTExecutor
 
-    sessions = {}
+    sessions: dict[int, Any] = {}
     while True:
         try:
             head, arrays = receive(sys.stdin.buffer)

@@ -101,7 +101,7 @@ class Compiler:
 
     @cached_property
     def _sources(self) -> tuple[dict[str, str], Changes]:
-        """The files that a build reads, as blobs by their places in its folder; and the settings that name those places."""
+        """The files that a build reads, as blobs by their places in its folder, and the settings that name them."""
         files, settings = {}, {}
         for section, key in SOURCES:
             places = []

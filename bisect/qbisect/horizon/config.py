@@ -111,7 +111,7 @@ def changed(text: str, changes: Changes) -> str:
 
 
 def merged(text: str | None, node_info: Mapping[str, Mapping[str, str]], on_cpu: Sequence[str]) -> str:
-    """A config with more node_info and run_on_cpu. Names are quoted, as hb_mapper's YAML would read `ON` or `010` otherwise."""
+    """A config with more node_info and run_on_cpu. Names are quoted: to hb_mapper, a bare `ON` is no text."""
     text = text or FRAGMENT
     settings = round_trip().load(text)
     changes: dict[tuple[str, str], Any] = {}

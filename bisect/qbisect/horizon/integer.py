@@ -45,7 +45,8 @@ def bisect_integer(study: Study, integer: onnx.ModelProto, log: str) -> tuple[Bi
             warnings = warnings_by_node(log, unit)
             node = next((name for name in unit if warnings[name]), unit[0] if unit else tensor)
             culprits.append(Culprit(node, tensor, "compiler", error, warnings=warnings.get(node, ())))
-    return bisection, [topology.producers[anchor.integer].name for anchor in anchors], culprits
+    ends = (topology.producers[anchor.integer].name for anchor in anchors)
+    return bisection, [end if end in names else a.tensor for end, a in zip(ends, anchors, strict=True)], culprits
 
 
 def find_anchors(twin: Twin, integer: onnx.ModelProto) -> Iterator[Anchor]:

@@ -15,7 +15,8 @@ from qbisect.planning import Planner
 from qbisect_workers.probes import Whole
 
 WORTHWHILE = 0.99  # of the gain: the longest plan stops here, as the rest buys latency and little else
-FINE_ENOUGH = 0.12  # of a plan's cost: not worth two more builds
+# Two more builds are not worth a saving under these shares of a plan's cost, or of its latency.
+FINE_ENOUGH, SAME_LATENCY = 0.15, 0.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +43,7 @@ class Prover:
         return max((self.own, *self.builds), key=lambda build: build.score)
 
     def prove(self, simulated: Sequence[Move], goal_for: Callable[[float], float]) -> Measured:
-        """The fastest build that meets the goal, else the most accurate one. `goal_for` takes the best score there is."""
+        """The fastest build that meets the goal, else the most accurate one. `goal_for` takes the best score."""
         first = [move for move in simulated if move not in self.banned]
         references = [None] if self.compiler.config.has_int16 else []
         # Latencies compare at one optimize level only.
@@ -100,6 +101,9 @@ class Prover:
         )
         if not any(meets.values()):  # nothing passes, so the best may lie anywhere
             failed = max((length for length in meets if length < guess), default=0)
+        latencies = [self._price(built.get(length) or self.own)[0] for length in (failed, passed)]
+        if meets.get(passed) and 0 < latencies[1] <= (1 + SAME_LATENCY) * latencies[0]:
+            return []
         costs = np.array([0.0, *accumulate(move.cost for move in order)])
         if costs[passed] - costs[failed] <= FINE_ENOUGH * costs[passed]:
             return []

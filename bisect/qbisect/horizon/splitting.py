@@ -3,7 +3,7 @@
     x -> Conv(w) -> y      becomes      x -+-> Conv(round(w)) -----+-> Add -> y
                                            +-> Conv(w - round(w)) -+
 
-The weights come from the optimized model, in which BatchNorm and its kin are folded already: nothing folds past the Add.
+The weights come from the optimized model, in which BatchNorm is folded already: nothing folds past the Add.
 """
 
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ def split_convs(original: onnx.ModelProto, optimized: onnx.ModelProto, names: It
         steps = np.abs(weights).max(axis=(1, 2, 3), keepdims=True) / 127
         rounded = np.round(weights / np.where(steps > 0, steps, 1)) * steps
         bias = [add_constant(model.graph, f"{conv.name}/bias", theirs.array(name)) for name in conv.input[2:]]
-        halves = ((conv.name, rounded, bias), (conv.name + REMAINDER, weights - rounded, []))
+        halves = ((conv.name, rounded, bias), (conv.name + REMAINDER, weights - rounded, list[str]()))
         for name, values, rest in halves:
             held = add_constant(model.graph, f"{name}/weights", values.astype(np.float32))
             nodes.append(

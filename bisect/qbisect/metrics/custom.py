@@ -1,4 +1,4 @@
-"""The user's own metric: `function(reference, outputs)` gets two lists of arrays for one sample, and returns a score."""
+"""The user's own metric: `function(reference, outputs)` scores one sample from two lists of arrays."""
 
 import importlib.util
 import math
@@ -15,7 +15,7 @@ from qbisect_workers.probes import Outputs
 
 
 def source_file(name: str) -> Path:
-    """The file of `module:function`. The module is a path to a .py file, or is in the current folder, or is installed."""
+    """The file of `module:function`. The module is a .py file's path, in the current folder, or installed."""
     module = name.rpartition(":")[0]
     local = Path(module if module.endswith(".py") else module.replace(".", "/") + ".py")
     if local.is_file():

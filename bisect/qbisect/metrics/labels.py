@@ -21,7 +21,7 @@ class Agreement(Metric):
     def refuse(self, reference: Outputs, wanted: str) -> InputError:
         shapes = ", ".join(str(list(output.shape)) for output in reference)
         return InputError(
-            f"--metric {self.name} needs {wanted}, and this model gives {shapes}. Use auto, or your own module:function."
+            f"--metric {self.name} needs {wanted}, and this model gives {shapes}. Use auto, or a module:function."
         )
 
 

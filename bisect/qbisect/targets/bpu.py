@@ -108,7 +108,7 @@ class HbMapper(HbCompile):
         return None
 
     def _falls_back(self, twin: Twin, quantizer: Quantizer) -> str | None:
-        """Unlike a refusal, this comes after calibration, and can leave the tensor's other readers with a wrong scale."""
+        """Unlike a refusal, this comes late, and can leave the tensor's other readers with a wrong scale."""
         for node, _ in twin.topology.users(quantizer.slot):
             given = attributes(node)
             if node.op_type == "Conv" and given.get("group", 1) > 1 and max(given.get("strides", [1])) > 1:
@@ -119,7 +119,8 @@ class HbMapper(HbCompile):
 class HbMapperCpu(HbMapper):
     """The RDK X3 has no int16. A tensor stays float when the nodes on both its sides run on the CPU."""
 
-    remedy, most_groups = "cpu", 6
+    remedy = "cpu"
+    most_groups: int | None = 6
 
     def groups(self, twin: Twin) -> list[Group]:
         groups = []
