@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import pytest
 import yaml  # PyYAML, which hb_mapper reads its configs with
-from jobs import qbisect, run_inline
 
+from jobs import qbisect, run_inline
 from qbisect import InputError
 from qbisect.case import open_case
 from qbisect.dialects.hz_ops import SPELLINGS
@@ -261,3 +261,14 @@ def test_a_plan_that_compiles_badly_is_mended_or_dropped(build, toolchain, monke
     assert any(fault["node"] == "Conv_1" for each in result["builds"] for fault in each["compiler_faults"])
     builds = {each["model"]: each for each in result["builds"]}
     assert builds["plan"]["value"] > builds["int8"]["value"] + 5
+
+
+def test_raised_weights_come_with_the_rewritten_float_model(build):
+    folder = build("two_pictures")
+    result, config = run_on(folder, remedies="int16,weights", recover=1), emitted(folder)
+    split = {override["node"] for override in result["overrides"] if override["remedy"] == "weights"}
+    nodes = {
+        node.name for node in onnx.load(folder.parent / "out" / config["model_parameters"]["onnx_model"]).graph.node
+    }
+    assert split and {f"{node}/remainder" for node in split} <= nodes
+    assert {f"{node}/sum" for node in split} <= config["model_parameters"]["node_info"].keys()

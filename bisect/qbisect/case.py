@@ -1,7 +1,10 @@
 """A job's inputs, read and checked. All bad input is refused here, before a worker starts or a file is written."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,7 +13,8 @@ from qbisect.dialects.hz_ops import in_standard_ops
 from qbisect.errors import InputError
 from qbisect.horizon import inputs as hb_inputs
 from qbisect.horizon.build import Build
-from qbisect.horizon.config import HbConfig
+from qbisect.horizon.config import MODEL, HbConfig
+from qbisect.horizon.splitting import split_convs, splittable
 from qbisect.job import Job
 from qbisect.metrics import metric_named
 from qbisect.metrics.scoring import Metric
@@ -20,6 +24,7 @@ from qbisect.samples import SampleSet, find_samples
 from qbisect.sampling import Split, split_samples
 from qbisect.targets import Target, target_named
 from qbisect.targets.bpu import HbMapperCpu
+from qbisect.twin import Weight
 from qbisect_workers.blobs import Catalog, unpack
 
 
@@ -39,6 +44,27 @@ class Case:
     @property
     def config(self) -> HbConfig | None:
         return self.build.config if self.build else None
+
+    @cached_property
+    def raisable_weights(self) -> list[Weight]:
+        """For hb_mapper that takes a rewritten float model, and so the user's own, which only a config names."""
+        weights = self.pair.twin.weights
+        if self.target_name != "hb_mapper":
+            return list(weights)
+        nodes = splittable(self._original, self.pair.float_model) if self._original else ()
+        return [weight for weight in weights if weight.node in nodes]
+
+    def split_model(self, overrides: Sequence[Mapping[str, Any]]) -> bytes | None:
+        """The user's float model rewritten for a plan, if hb_mapper needs that."""
+        nodes = [override["node"] for override in overrides if override["remedy"] == "weights"]
+        if self.target_name != "hb_mapper" or not nodes or not self._original:
+            return None
+        return split_convs(self._original, self.pair.float_model, nodes).SerializeToString()
+
+    @cached_property
+    def _original(self) -> onnx.ModelProto | None:
+        paths = self.config.paths(MODEL, "onnx_model") if self.config else []
+        return load_model(self.job.located(paths[0])) if paths else None
 
 
 def open_case(job: Job) -> Case:

@@ -122,7 +122,7 @@ class Investigation:
         if self.own and self.own.trial.integer and self.own.share > EXCESS:
             self.integer, self.units, culprits = bisect_integer(self.study, self.own.trial.integer, self.own.trial.log)
             self.own = replace(self.own, culprits=tuple(culprits))
-        moves = find_moves(self.study, self.sources, self.case.target, self.case.job.remedies)
+        moves = find_moves(self.study, self.sources, self.case)
         self.planner = Planner(self.study, self.sources, moves)
 
     def _plan(self) -> None:

@@ -1,13 +1,13 @@
 """Moves: the steps that a plan is made of, each with what it gains and what the target charges for it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qbisect.case import Case
 from qbisect.sources import Sources
 from qbisect.study import Study
-from qbisect.targets import Target
 from qbisect.twin import Plan, Quantizer
 from qbisect_workers.edits import Grid
 
@@ -25,7 +25,8 @@ class Move:
     other_gain: float = 0.0  # from a wider range, or from exact weights
 
 
-def find_moves(study: Study, sources: Sources, target: Target, remedies: Collection[str]) -> list[Move]:
+def find_moves(study: Study, sources: Sources, case: Case) -> list[Move]:
+    target, remedies = case.target, case.job.remedies
     site_of = {q.slot: index for index, site in enumerate(sources.raisable) for q in site.quantizers}
     wider, clipping = _wider_ranges(study, sources) if "range" in remedies and target.sets_ranges else ({}, {})
     moves = []
@@ -42,7 +43,8 @@ def find_moves(study: Study, sources: Sources, target: Target, remedies: Collect
         sources.weights.expose(NOTICEABLE, most)
         for index, error in sorted(sources.weights.singles.items(), key=lambda single: -single[1])[:most]:
             weight = study.twin.weights[index]
-            if error >= NOTICEABLE and (cost := target.weight_cost(study.twin, weight)):
+            cost = target.weight_cost(study.twin, weight) if weight in case.raisable_weights else None
+            if cost and error >= NOTICEABLE:
                 moves.append(Move(Plan(weights=frozenset([weight.slot])), cost, other_gain=error))
     return moves
 

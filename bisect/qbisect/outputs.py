@@ -64,7 +64,11 @@ def write_run(folder: Path, result: Result, files: Mapping[str, bytes]) -> None:
         earlier = set(read_result(folder)["files"]) & OWN_FILES
     except (InputError, KeyError):
         earlier = set()
-    write_files(folder, {**files, RESULT: json.dumps(result, indent=1, ensure_ascii=False, allow_nan=False).encode()})
+    text = json.dumps(result, indent=1, ensure_ascii=False, allow_nan=False)
+    write_files(
+        folder,
+        {**files, RESULT: text.encode(errors="replace")},
+    )
     for name in earlier - files.keys() - {RESULT}:
         (folder / name).unlink(missing_ok=True)
 

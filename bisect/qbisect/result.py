@@ -198,7 +198,11 @@ def _build(found: Investigation, build: Measured) -> Json:
 def _hb_config(found: Investigation, overrides: list[Json]) -> str | None:
     """The user's config as it holds from the output folder, before the plan is merged in."""
     config = found.case.config
-    if config and any(override["remedy"] == "weights" for override in overrides):
+    if (
+        config
+        and found.case.target_name == "hb_mapper"
+        and any(override["remedy"] == "weights" for override in overrides)
+    ):
         return changed(config.portable(), {(MODEL, "onnx_model"): SPLIT_MODEL})
     return config.portable() if config else None
 

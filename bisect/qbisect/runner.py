@@ -56,10 +56,12 @@ def run_case(case: Case, pool: Pool, state: Path, progress: Progress) -> dict[st
     files = {case.target.file: case.target.config(result).encode()}
     if case.pair.twin.dialect == "qdq":
         files[outputs.MIXED] = mixed_model(case.pair.twin, found.plan).SerializeToString()
-    if found.prover and (split := found.prover.compiler.split_model(found.plan)):
+    if split := case.split_model(result["overrides"]):
         files[SPLIT_MODEL] = split
     result["files"] = [*files, outputs.REPORT]
-    files[outputs.REPORT] = render_report(result, case.target.file, files[case.target.file].decode()).encode()
+    files[outputs.REPORT] = render_report(result, case.target.file, files[case.target.file].decode()).encode(
+        errors="replace"
+    )
     outputs.write_run(case.job.output, result, files)
     return result
 

@@ -9,16 +9,16 @@ import onnx
 
 from qbisect.case import Case
 from qbisect.dialects import hz_calibration
-from qbisect.graphs import with_shapes
+from qbisect.graphs import copy_of, with_shapes
 from qbisect.horizon.build import Speed, source_files
 from qbisect.horizon.config import CALIBRATION, COMPILER, MODEL, SOURCES, Changes, HbConfig, changed
-from qbisect.horizon.splitting import SPLIT_MODEL, split_convs, splittable
+from qbisect.horizon.splitting import SPLIT_MODEL
 from qbisect.moves import Move, plan_of
-from qbisect.onnx_files import load_model, tidy
+from qbisect.onnx_files import tidy
 from qbisect.overrides import describe_overrides
 from qbisect.pair import output_names, showing
 from qbisect.study import Study
-from qbisect.twin import Plan, Twin
+from qbisect.twin import Twin
 from qbisect_workers.builds import Compile, Identify
 from qbisect_workers.probes import Whole
 from qbisect_workers.runtime import Arrays
@@ -56,8 +56,7 @@ class Trial:
 
 def integer_probe(study: Study, integer: onnx.ModelProto) -> Whole:
     names = output_names(study.twin.graph)
-    shown = onnx.ModelProto()
-    shown.CopyFrom(integer)
+    shown = copy_of(integer)
     known = {value.name: value for value in integer.graph.value_info}
     shown.graph.output.extend(known[name] for name in names if name not in output_names(integer) and name in known)
     return Whole(study.catalog.add(shown.SerializeToString()), names, needs_toolchain=True)
@@ -74,26 +73,6 @@ class Compiler:
         """All at once. None stands for the compiler's own all-int16."""
         results = self.study.lab.perform([self._task(moves) for moves in plans], BUILD_EFFORT)
         return [self._trial(moves, files) for moves, files in zip(plans, results, strict=True)]
-
-    def can_build(self, move: Move) -> bool:
-        return self.case.target.remedy == "cpu" or set(self._split_nodes(move.plan)) <= self._splittable
-
-    def split_model(self, plan: Plan) -> bytes | None:
-        """The float model rewritten for a plan, if the plan needs that."""
-        nodes = self._split_nodes(plan)
-        return split_convs(self._original, self.case.pair.float_model, nodes).SerializeToString() if nodes else None
-
-    def _split_nodes(self, plan: Plan) -> list[str]:
-        overrides = describe_overrides(self.study.twin, Plan(weights=plan.weights), self.case.target)
-        return [override["node"] for override in overrides]
-
-    @cached_property
-    def _original(self) -> onnx.ModelProto:
-        return load_model(self.config.located(self.config.paths(MODEL, "onnx_model")[0]))
-
-    @cached_property
-    def _splittable(self) -> set[str]:
-        return splittable(self._original, self.case.pair.float_model) if self.config.get(MODEL, "onnx_model") else set()
 
     @cached_property
     def _release(self) -> str:
@@ -125,10 +104,10 @@ class Compiler:
         if moves is None:
             asked = [*self.config.each(CALIBRATION, "optimization"), "set_all_nodes_int16"]
             changes[CALIBRATION, "optimization"] = ";".join(dict.fromkeys(asked))
-        if split := self.split_model(plan):
+        overrides = describe_overrides(self.study.twin, plan, self.case.target)
+        if split := self.case.split_model(overrides):
             files = files | {SPLIT_MODEL: self.study.catalog.add(split)}
             changes[MODEL, "onnx_model"] = SPLIT_MODEL
-        overrides = describe_overrides(self.study.twin, plan, self.case.target)
         text = self.case.target.config({"hb_config": changed(self.config.portable(), changes), "overrides": overrides})
         return Compile(
             tuple(sorted((files | {BUILD_CONFIG: self.study.catalog.add(text.encode())}).items())), self._release

@@ -35,7 +35,7 @@ class Prover:
     def __init__(self, planner: Planner, compiler: Compiler, own: Measured, budget: int) -> None:
         self.planner, self.study, self.compiler, self.own, self.budget = planner, planner.study, compiler, own, budget
         self.builds: list[Measured] = []
-        self.banned = [move for move in planner.moves if not compiler.can_build(move)]
+        self.banned = list[Move]()
 
     @property
     def best(self) -> Measured:
@@ -44,7 +44,7 @@ class Prover:
 
     def prove(self, simulated: Sequence[Move], goal_for: Callable[[float], float]) -> Measured:
         """The fastest build that meets the goal, else the most accurate one. `goal_for` takes the best score."""
-        first = [move for move in simulated if move not in self.banned]
+        first = list(simulated)
         references = [None] if self.compiler.config.has_int16 else []
         # Latencies compare at one optimize level only.
         plans: list[Sequence[Move] | None] = [

@@ -8,6 +8,7 @@ import numpy as np
 
 from qbisect.metrics.parts import Part
 from qbisect_workers.probes import Outputs
+from qbisect_workers.runtime import ModelError
 
 EXACT_DB = 150.0  # stands for no error at all; float32 itself ends near there
 
@@ -67,6 +68,8 @@ class Scorer:
     parts: tuple[Part, ...]
 
     def row(self, reference: Outputs, outputs: Outputs) -> np.ndarray:
+        if not all(np.isfinite(expected).all() for expected in reference):
+            raise ModelError("The float model gives NaN or infinity for a sample. Check how the samples are scaled")
         # An output that lost its shape, or its numbers, has lost all of its signal.
         outputs = [
             output if output.shape == expected.shape and np.isfinite(output).all() else np.zeros_like(expected)

@@ -84,7 +84,7 @@ class HbMapper(HbCompile):
     def weight_cost(self, twin: Twin, weight: Weight) -> float | None:
         """Its weights stay int8, but a Conv can run twice: with the rounded weights, and with what rounding left."""
         (node, _), *_ = twin.topology.users(weight.slot)
-        if node.op_type != "Conv" or twin.dialect != "hz_calibration":
+        if node.op_type != "Conv":
             return None
         return 4 * (twin.topology.elements(node.output[0]) or 1) + 2 * macs(twin.topology, node) / MACS_FOR_A_BYTE
 
