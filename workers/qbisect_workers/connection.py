@@ -4,12 +4,15 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import site
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from filelock import FileLock, Timeout
@@ -69,23 +72,20 @@ def private_ray(cpus: int, resources: Mapping[str, float]) -> Iterator[None]:
         stack.enter_context(mock.patch.dict(os.environ, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}))
         with mock.patch.dict(os.environ, private_environment(home)):
             import ray
-            from ray._raylet import AuthenticationTokenLoader
+            from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
             # Ray remembers the first token that a process reads, and ours is for this Ray alone.
             AuthenticationTokenLoader.instance().reset_cache()
             stack.callback(AuthenticationTokenLoader.instance().reset_cache)
 
-            stack.enter_context(_modest_driver())
             stack.callback(ray.shutdown, wait_for_processes=True)
-            ray.init(
-                address="local",
+            init_ray(
+                "local",
                 num_cpus=cpus,
                 num_gpus=0,
                 resources=dict(resources),
                 object_store_memory=OBJECT_STORE_BYTES,
                 include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
                 _temp_dir=str(home),
             )
         yield
@@ -101,22 +101,24 @@ def joined_ray(address: str, packages: Sequence[Path]) -> Iterator[None]:
 
     runtime = {"py_modules": [str(package) for package in packages], "env_vars": WORKER_ENVIRONMENT}
     try:
-        with _modest_driver():
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, runtime_env=runtime)
+        init_ray(address, runtime_env=runtime)
         yield
     finally:
         ray.shutdown()
 
 
-def _modest_driver() -> AbstractContextManager[object]:
-    """Ray reads these settings on import, which the caller may have done already.
-
-    With the first, Ray looks for this machine's address by a socket toward a public server; a driver that joins a
-    cluster has its node's. With the second, it uploads the current folder.
-    """
+def init_ray(address: str, **options: Any) -> None:
+    import ray
     from ray._private import ray_constants
 
-    return mock.patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False)
+    # Ray reads these on import, which the caller may have done already. With the first, it looks for this machine's
+    # address by a socket toward a public server. With the second, it uploads the current folder.
+    with mock.patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False):
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    # Ray takes SIGTERM over for good, and answers it with a stack dump.
+    if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def _remove_abandoned_folders() -> None:

@@ -86,7 +86,7 @@ def _check_head(address: str, head: str) -> None:
     from ray._private.ray_constants import GLOBAL_GRPC_OPTIONS, KV_NAMESPACE_CLUSTER
     from ray._private.services import find_node_ids
     from ray._private.utils import check_version_info
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
     from ray.exceptions import AuthenticationError, RayError
 
     try:

@@ -1,8 +1,8 @@
 """The cluster's side of a submitted job: unpack the inputs, run, and leave the outputs where Ray serves them."""
 
 import json
-import logging
 import shutil
+import signal
 import sys
 import tempfile
 import zipfile
@@ -20,7 +20,7 @@ from qbisect.runner import run_job
 from qbisect.service.client import package_uri
 from qbisect.service.parcel import write_archive
 from qbisect_workers.blobs import digest
-from qbisect_workers.connection import session_folder
+from qbisect_workers.connection import init_ray, session_folder
 
 BAD_INPUT = 2
 ERROR_MARK, VERDICT_MARK = "Error: ", "verdict: "  # they start the last line of the log
@@ -84,9 +84,8 @@ def _download(key: str) -> bytes:
 
 def main(job_id: str, order_key: str) -> int:
     """Any verdict is a success. Ray shows other exit statuses as failed jobs."""
-    import ray
-
-    ray.init(log_to_driver=False, logging_level=logging.ERROR)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(number))  # so that `stop` clears the nodes
+    init_ray("auto")
     try:
         drive(job_id, order_key)
     except InputError as error:
