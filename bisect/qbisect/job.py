@@ -37,7 +37,7 @@ class Job(SampleOptions):
     )
     builds: int = Field(10, ge=0, description="Most hb_mapper builds to try. 0 simulates only.")
     workers: int | None = Field(None, ge=1, le=4096, description="Number of workers. Default: one for each CPU.")
-    address: str | None = Field(None, description="A Ray cluster to join, as HOST:PORT or auto.")
+    address: str | None = Field(None, description="A Ray cluster. For run: HOST:PORT or auto. For submit: its URL.")
     cache_mib: int = Field(384, ge=1, description="Each worker's memory for cached float tensors, in MiB.")
     # Set by `submit`: the folder under which the submitter's files lie, each at its absolute path.
     mirror: Path | None = Field(None, exclude=True)

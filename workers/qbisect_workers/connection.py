@@ -42,7 +42,8 @@ def private_environment(home: Path) -> dict[str, str]:
     (home / BOOTSTRAP_FILE).write_text("{}")
     # Packages from `pip install --user` lie under the real HOME.
     folders = {"HOME": str(home), "TMPDIR": str(home), "PYTHONUSERBASE": site.getuserbase()}
-    return LOOPBACK_ONLY | WORKER_ENVIRONMENT | folders
+    # Ray lowers its workers' priority, and any other busy program then all but stops them.
+    return LOOPBACK_ONLY | WORKER_ENVIRONMENT | folders | {"RAY_worker_niceness": "0"}
 
 
 def callers_ray() -> str | None:
