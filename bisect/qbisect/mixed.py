@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from qbisect.dialects.qdq import DEQUANTIZE, QUANTIZE
-from qbisect.graphs import Topology, add_constant, copy_of, drop_unused, opset_of
+from qbisect.graphs import Topology, add_constant, attributes, copy_of, drop_unused, opset_of
 from qbisect.twin import Plan, Twin, Weight
 from qbisect_workers.edits import CONTRIB, Grid, import_contrib
 
+STANDARD_AXIS_OPSET = 13
 STANDARD_16_BIT_OPSET = 21
 
 
@@ -27,7 +28,11 @@ def mixed_model(twin: Twin, plan: Plan) -> onnx.ModelProto:
             _set_grid(
                 model, [node, *(reader for reader in topology.readers[slot] if reader.op_type in DEQUANTIZE)], grid
             )
+    for bias in (bias for weight in twin.weights if weight.slot in plan.weights for bias in weight.corrections):
+        topology.constants[bias].CopyFrom(numpy_helper.from_array(exact_values(twin, bias), bias))
     _requantize_biases(model, twin, grids)
+    if opset_of(model) < STANDARD_AXIS_OPSET:
+        _allow_axes(model)
     model.graph.ClearField("value_info")
     drop_unused(model.graph)
     return model
@@ -62,6 +67,14 @@ def _set_grid(model: onnx.ModelProto, nodes: list[onnx.NodeProto], grid: Grid) -
         node.attribute.extend([helper.make_attribute("axis", grid.axis)] if scale.ndim else [])
         node.domain = "" if opset_of(model) >= STANDARD_16_BIT_OPSET else CONTRIB
         if node.domain:
+            import_contrib(model)
+
+
+def _allow_axes(model: onnx.ModelProto) -> None:
+    """ONNX Runtime's quantizer writes an axis at opsets that have none, and its runtime then refuses the file."""
+    for node in model.graph.node:
+        if node.op_type in (QUANTIZE[0], DEQUANTIZE[0]) and "axis" in attributes(node):
+            node.domain = CONTRIB
             import_contrib(model)
 
 

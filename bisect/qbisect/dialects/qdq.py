@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
-from qbisect.dialects.alignment import NO_CLAMP, FloatModel
+from qbisect.dialects.alignment import NO_CLAMP, FloatModel, Rounded
 from qbisect.errors import Unreadable
 from qbisect.graphs import Topology, add_constant, attributes, copy_of, drop_unused, opset_of, replace_nodes
 from qbisect.twin import Alignment, Quantizer, Twin, Weight, weight_user
@@ -62,7 +62,7 @@ def grid_of(node: onnx.NodeProto, topology: Topology) -> Grid:
 
 
 @dataclass(frozen=True)
-class _Rounded:
+class _Constant:
     """A constant as the quantized model has it, and as it was, if that is known."""
 
     values: np.ndarray
@@ -81,6 +81,7 @@ class _Reader:
         self.swaps: dict[str, np.ndarray] = {}
         self.biases: dict[str, list[str]] = defaultdict(list)
         self.weight_count = 0
+        self.node_names = {node.name for node in model.graph.node}
 
     def twin(self) -> Twin:
         for node in self.source.graph.node:
@@ -99,8 +100,10 @@ class _Reader:
         drop_unused(self.model.graph)
         alive = {name: place for place, node in enumerate(self.model.graph.node) for name in node.output}
         # Files list the DQ of every constant first. Where it is used is a better place for it in a window.
-        used = {slot: min((alive.get(node.output[0], 0) for node, _ in self.topology.users(slot, DEQUANTIZE)), default=0)
-                for slot in (*self.quantizers, *(weight.slot for weight in self.weights))}  # fmt: skip
+        used = {
+            slot: min((alive.get(node.output[0], 0) for node, _ in self.topology.users(slot, DEQUANTIZE)), default=0)
+            for slot in (*self.quantizers, *(weight.slot for weight in self.weights))
+        }
         quantizers = [
             replace(q, biases=tuple(self.biases[q.slot])) for q in self.quantizers.values() if q.slot in alive
         ]
@@ -143,8 +146,8 @@ class _Reader:
         return output
 
     def read_constant(self, node: onnx.NodeProto) -> None:
-        slot, rounded = node.output[0], self.rounded(node)
-        user = weight_user(self.topology, slot)
+        slot, user = node.output[0], weight_user(self.topology, node.output[0])
+        rounded = self.constant(node, user)
         is_bias = rounded.grid.bits == 32
         self.weight_count += bool(user) and not is_bias
         values = rounded.values if rounded.exact is None else rounded.exact
@@ -154,34 +157,49 @@ class _Reader:
         if rounded.exact is None or not users:
             return
         feeder = self.topology.origin(users[0][0].input[0], DEQUANTIZE)
-        if is_bias and feeder in self.quantizers:
+        # The feeder may not have been read yet: AIMET lists a bias before its node's input.
+        if is_bias and feeder in self.topology.producers and self.topology.producers[feeder].op_type in QUANTIZE:
             self.swaps[slot] = rounded.values
             self.biases[feeder].append(slot)
         elif user and not is_bias:
             self.swaps[slot] = rounded.values
-            name = self.floats.node_name(user, user.output[0])
-            self.weights.append(Weight(slot, rounded.name, name, rounded.grid, values.size))
+            name = self.floats.node_name(self.floats.counterpart(user) or user, user.output[0])
+            corrected = self.undo_bias_correction(user, values)
+            self.weights.append(Weight(slot, rounded.name, name, rounded.grid, values.size, corrected))
         elif not is_bias and not np.allclose(values, rounded.values, rtol=1e-5, atol=0):
             name = self.floats.node_name(users[0][0], users[0][0].output[0])
             self.quantizers[slot] = Quantizer(slot, rounded.name, name, rounded.grid, constant=True)
 
-    def rounded(self, node: onnx.NodeProto) -> _Rounded:
+    def undo_bias_correction(self, user: onnx.NodeProto, weights: np.ndarray) -> tuple[str, ...]:
+        """NNCF shifts a float bias against the mean error of the rounded weights, so it comes and goes with them."""
+        slot, exact = "".join(user.input[2:3]), self.floats.bias(user, weights, self.node_names)
+        if exact is None or slot not in self.topology.constants or len(self.topology.readers[slot]) > 1:
+            return ()
+        if np.array_equal(exact, self.topology.array(slot)):
+            return ()
+        self.swaps[slot] = self.topology.array(slot)
+        held = next(tensor for tensor in self.model.graph.initializer if tensor.name == slot)
+        held.CopyFrom(numpy_helper.from_array(exact, f"{slot}::float"))
+        self.nodes.append(helper.make_node("Identity", [held.name], [slot]))
+        return (slot,)
+
+    def constant(self, node: onnx.NodeProto, user: onnx.NodeProto | None) -> _Constant:
         stored = self.topology.origin(node.input[0], QUANTIZE)
         grid = grid_of(self.topology.producers.get(node.input[0], node), self.topology)
         held = self.topology.array(stored)
         scales, zero_points = (
             _spread(values, node, self.topology, grid, held.shape) for values in (grid.scales, grid.zero_points)
         )
-        is_float = stored != node.input[0]  # AIMET and training tools keep the float values, behind a Q
+        is_float = stored != node.input[0]  # kept as floats, behind a Q
         codes = np.clip(np.round(held / scales) + zero_points, *grid.codes) if is_float else held.astype(np.float64)
         values = np.asarray((codes - zero_points) * scales, np.float32)
-        if is_float:
-            return _Rounded(values, grid, stored, held)
+        if is_float and np.any(np.abs(held - values) > 0.01 * scales):  # AIMET's floats are rounded already
+            return _Constant(values, grid, stored, held)
         # Codes that use only every n-th value were rounded n times as coarsely as their scale says.
         spacing = np.gcd.reduce(np.diff(np.unique(codes)).astype(np.int64)) if codes.size > 16 else 1
         clipped = (codes <= grid.codes[0] + 1) | (codes >= grid.codes[1])
-        found = self.floats.constant(stored, values, scales * max(spacing, 1), clipped)
-        return _Rounded(values, grid, *(found or (stored, None)))
+        rounded = Rounded(values, scales * max(spacing, 1), clipped)
+        return _Constant(values, grid, *self.floats.constant(stored, rounded, user))
 
 
 def _spread(

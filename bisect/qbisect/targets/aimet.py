@@ -13,7 +13,8 @@ class Aimet(Ort):
     def config(self, result: Result) -> str:
         """Every activation keeps its range, so that the plan is what was measured. Weights are left to the tool."""
         raised = {override["tensor"]: override for override in result["overrides"]}
-        activations = {layer["tensor"]: layer for layer in result["layers"] if not layer["constant"]}
+        # To AIMET, a constant that is no weight is an activation.
+        activations = {layer["tensor"]: layer for layer in result["layers"] if layer["raised"] or not layer["constant"]}
         encodings = {
             "version": "1.0.0",
             "activation_encodings": [_encoding(raised.get(name, layer)) for name, layer in activations.items()],
@@ -22,7 +23,10 @@ class Aimet(Ort):
         return json.dumps(encodings, indent=2) + "\n"
 
     def how_to_apply(self, path: str) -> str:
-        return f"Load {path} with AIMET's load_encodings_to_sim, or give it to qairt-converter as --quantization_overrides."
+        return (
+            f"Load {path} with AIMET's load_encodings_to_sim(strict=False, disable_missing_quantizers=False), "
+            "or give it to qairt-converter as --quantization_overrides."
+        )
 
 
 def _encoding(quantizer: Result) -> dict[str, Any]:
