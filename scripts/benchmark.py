@@ -66,10 +66,10 @@ class Bench:
         shutil.rmtree(self.work / name, ignore_errors=True)
         return self.work / name
 
-    def run(self, name: str, *arguments: object, workers: int = 1) -> tuple[Figures, Figures]:
+    def run(self, name: str, *arguments: object, workers: int = 1, pinned: bool = True) -> tuple[Figures, Figures]:
         """The figures of a run from nothing, and its result. Ray's workers are not our children: no CPU time."""
         out = self.fresh(name)
-        wall_s = self.timed(*QBISECT, *arguments, "--workers", workers, "-o", out, pinned=workers == 1)["wall_s"]
+        wall_s = self.timed(*QBISECT, *arguments, "--workers", workers, "-o", out, pinned=pinned)["wall_s"]
         result = json.loads((out / "result.json").read_text())
         return {"wall_s": wall_s, "verdict": result["verdict"], "probes": result["work"]["probes"]}, result
 
@@ -113,7 +113,9 @@ def remedies(bench: Bench, model: str) -> Figures:
 def x5(bench: Bench, model: str, *arguments: object) -> Figures:
     """The whole loop with two workers; then the emitted config is built afresh and judged."""
     config, tools = bench.corpus / model / "x5_int8/model.yaml", Toolchain(str(bench.toolchain))
-    figures, _ = bench.run(f"x5_{model}", "--hb-config", config, "--metric", "sqnr", *arguments, workers=2)
+    figures, _ = bench.run(
+        f"x5_{model}", "--hb-config", config, "--metric", "sqnr", *arguments, workers=2, pinned=False
+    )
     out, command = bench.work / f"x5_{model}", [str(tools.program), "makertbin", "--model-type", "onnx"]
     subprocess.run([*command, "-c", "hb_mapper.yaml"], cwd=out, env=tools.environment, check=True, capture_output=True)
     return figures | bench.judge("x5", model, out / "model_output")
@@ -122,7 +124,9 @@ def x5(bench: Bench, model: str, *arguments: object) -> Figures:
 def workers(bench: Bench, model: str) -> Figures:
     """One worker against two, and an estimate for more: the recorded tasks, dealt out again batch by batch."""
     arguments = (*bench.pair(model), "--metric", "sqnr")
-    (one, recorded), (two, other) = (bench.run(f"workers_{count}", *arguments, workers=count) for count in (1, 2))
+    (one, recorded), (two, other) = (
+        bench.run(f"workers_{count}", *arguments, workers=count, pinned=False) for count in (1, 2)
+    )
     batches = recorded["work"]["task_seconds"]
     serial_s = round(one["wall_s"] - sum(map(sum, batches)), 1)
     estimates = {n: round(serial_s + sum(makespan(batch, n) for batch in batches), 1) for n in (2, 8, 32, 128)}

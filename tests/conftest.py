@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from jobs import qbisect  # first: it turns onnxruntime's telemetry off
 
+from jobs import qbisect
 from qbisect_workers.toolchain import find_hb_mapper
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-import jobs  # noqa: F401  (first: it turns onnxruntime's telemetry off)
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper

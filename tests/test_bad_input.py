@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import onnx
 import pytest
+
 from jobs import run_inline
 from models import chain, make_twins, residual
-
 from qbisect import cli, limits
 from qbisect.job import make_job
 

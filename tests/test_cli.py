@@ -11,11 +11,11 @@ from pathlib import Path
 import onnx
 import pytest
 import yaml
+
+import qbisect
 from jobs import qbisect as command
 from jobs import run_inline
 from models import chain, make_twins
-
-import qbisect
 
 ROOT = Path(__file__).parent.parent
 NAMES = {1: "<script>alert(1)</script>", 3: "[red]", 5: "a: b #c\x1b[2J"}

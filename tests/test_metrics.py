@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+
 from jobs import run_inline
 from models import chain, make_twins
-
 from qbisect import InputError
 from qbisect.metrics import metric_named
 from qbisect.metrics.parts import find_parts

@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from jobs import run_inline
-from models import Feeds, Net, chain, make_twins, residual
 from onnx import TensorProto, helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.quantization.shape_inference import quant_pre_process
-from test_subgraphs import branch, loop
 
+from jobs import run_inline
+from models import Feeds, Net, chain, make_twins, residual
 from qbisect import InputError
 from qbisect.metrics.scoring import decibels
 from qbisect.pair import load_pair
 from qbisect_workers.runtime import OrtSession
 from qbisect_workers.simulator import Simulator
+from test_subgraphs import branch, loop
 
 DOCS = Path(__file__).parent.parent / "docs"
 QUANTIZERS = {

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx
 import pytest
+
 from jobs import run_inline
 from models import Net, chain, change, make_twins, residual
-
 from qbisect import frontier
 from qbisect.bisection import Bisection
 

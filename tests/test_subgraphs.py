@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import Net
 from onnx import TensorProto, helper
 
+from models import Net
 from qbisect.onnx_files import tidy
 from qbisect.pair import showing
 from qbisect_workers.cache import Budgeted

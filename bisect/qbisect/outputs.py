@@ -114,7 +114,8 @@ def next_steps(result: dict[str, Any], folder: Path) -> list[str]:
     if result["overrides"]:
         target = target_named(result["target"])
         if MIXED in result["files"]:
-            steps.append(f"Use {shlex.quote(str(folder / MIXED))}: the model with the plan applied.")
+            short = "" if result["verdict"] == "fixed" else ", which falls short"
+            steps.append(f"{shlex.quote(str(folder / MIXED))} is the model with the plan applied{short}.")
         if result["target"] == "hb_mapper" and not result["hb_config"]:
             steps.append(f"Merge {shlex.quote(str(folder / target.file))} into your hb_mapper config, and build again.")
         else:

@@ -14,9 +14,10 @@ from qbisect.dialects import dialect_of, qoperator
 from qbisect.dialects.hz_ops import in_standard_ops
 from qbisect.errors import InputError, Unreadable, listing
 from qbisect.graphs import Topology, copy_of, drop_unused, with_shapes
+from qbisect.mixed import mixed_model
 from qbisect.onnx_files import load_model
 from qbisect.samples import InputSpec
-from qbisect.twin import Twin
+from qbisect.twin import Plan, Twin
 from qbisect_workers.runtime import ModelError, OrtSession
 from qbisect_workers.subgraphs import reads, shape_of, varying_tensors
 
@@ -56,7 +57,8 @@ class Pair:
 
     def try_sample(self, name: str, sample: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """The float outputs. Models that cannot run are refused here, before any worker starts."""
-        for path, model in ((self.quantized_path, self.twin.graph), (self.float_path, self.float_model)):
+        quantized = mixed_model(self.twin, Plan()) if self.twin.dialect == "qdq" else self.twin.graph
+        for path, model in ((self.quantized_path, quantized), (self.float_path, self.float_model)):
             try:
                 outputs = list(OrtSession(model).run(sample).values())
             except ModelError as error:
