@@ -25,7 +25,13 @@ import numpy as np
 import onnx
 import psutil
 
-from qbisect_workers.toolchain import Toolchain  # the import turns onnxruntime's telemetry off, for the peers too
+# Importing these turns onnxruntime's telemetry off, for the peers too.
+from qbisect.metrics.scoring import decibels
+from qbisect.pair import load_pair
+from qbisect_workers.simulator import Simulator
+from qbisect_workers.surveys import power
+from qbisect_workers.toolchain import Toolchain
+from qbisect_workers.vendor import VendorProcess, VendorSession
 
 QBISECT = (sys.executable, "-m", "qbisect", "run")
 Figures = dict[str, Any]
@@ -121,6 +127,26 @@ def x5(bench: Bench, model: str, *arguments: object) -> Figures:
     return figures | bench.judge("x5", model, out / "model_output")
 
 
+def parity(bench: Bench, build: str) -> Figures:
+    """A calibrated model on stock onnxruntime against the vendor's runtime, over the held-out samples."""
+    model = build.split("/")[0]
+    paths = [
+        bench.corpus / build / f"model_output/{model}_{stage}_model.onnx" for stage in ("optimized_float", "calibrated")
+    ]
+    twin, process = load_pair(*paths).twin, VendorProcess(Toolchain(str(bench.toolchain)))
+    vendor, simulator = [VendorSession(process, onnx.load(path)) for path in paths], Simulator(twin.graph, twin.swaps)
+    powers = np.zeros(4)
+    for path in sorted((bench.corpus / model / "val").iterdir()):
+        sample = {twin.graph.graph.input[0].name: np.load(path)}
+        exact, theirs = (next(iter(session.run(sample).values())) for session in vendor)
+        floats = simulator.float_pass(sample)
+        plain, ours = (simulator.run(simulator.place(edits), floats)[0] for edits in ((), twin.edits()))
+        powers += [power(values) for values in (exact, exact - plain, exact - ours, exact - theirs)]
+    return dict(
+        zip(("float_db", "our_sqnr_db", "vendor_sqnr_db"), decibels(powers[0], powers[1:]).round(2), strict=True)
+    )
+
+
 def workers(bench: Bench, model: str) -> Figures:
     """One worker against two, and an estimate for more: the recorded tasks, dealt out again batch by batch."""
     arguments = (*bench.pair(model), "--metric", "sqnr")
@@ -187,6 +213,7 @@ SECTIONS: dict[str, tuple[Callable[[Bench, str], Figures], str]] = {
     "remedies": (remedies, "ppocr_det"),
     "x5": (x5, "fastestdet,ppocr_det,ppocr_rec"),
     "x5_weights": (lambda bench, model: x5(bench, model, "--remedies", "int16,weights"), "ppocr_det"),
+    "parity": (parity, "fastestdet/x5_int8,ppocr_det/x5_int8,ppocr_det/x5_default,ppocr_rec/x5_int8,yolov5n/x5_int8"),
     "workers": (workers, "ppocr_det"),
     "memory": (memory, "yolov5n"),
     "depth": (depth, "200,2000"),

@@ -102,6 +102,17 @@ def test_a_shared_scale_is_named_with_its_tensors_though_pooled_sqnr_is_high(tmp
     assert any("hides a ruined part" in note for note in pooled["notes"])
 
 
+def test_heads_that_share_a_scale_through_nested_concats_are_one_culprit(tmp_path):
+    net = Net(x=[1, 8, 8, 8])
+    heads = []
+    for gain, rows in ((500, 1), (499.9, 8)):  # the head with the widest range has the fewest scores
+        features = net("Slice", net.conv("x"), [0], [rows], [2])
+        parts = net("Mul", net("Sign", features), float(gain)), net("Sigmoid", features)
+        heads.append(net("Concat", *parts, axis=1))
+    result = run_inline(**make_twins(tmp_path, net.model(net("Concat", *heads, axis=2, name="all"))).options())
+    assert culprits(result) == {("all", "shared_scale")}
+
+
 def test_a_bad_scale_on_a_concat_is_rounding_and_no_shared_scale(tmp_path):
     net = Net(x=[1, 8, 8, 8])
     joined = net("Concat", net.conv("x", gain=5), net.conv("x"), axis=1, name="join")

@@ -122,8 +122,8 @@ def _shared_scales(
 ) -> set[Site]:
     """The sites whose error stays with the best single scale, and goes when each operand has its own."""
 
-    def own_scale(name: str, site: Site, values: str) -> Quantize:
-        return Quantize(name, Grid((1.0,), (0,), min(site.head.grid.bits, 16), False).spanning(*seen[values]))
+    def own_scale(name: str, site: Site) -> Quantize:
+        return Quantize(name, Grid((1.0,), (0,), site.head.grid.bits, False).spanning(*seen[name]))
 
     suspects = []
     for site in errors:
@@ -131,9 +131,9 @@ def _shared_scales(
         if widths and max(widths) >= RANGE_RATIO * min(widths) and np.isfinite(widths).all():
             suspects.append(site)
     producers = study.twin.topology.producers
-    single = [Simulated((own_scale(site.head.slot, site, site.head.slot),)) for site in suspects]
+    single = [Simulated((own_scale(site.head.slot, site),)) for site in suspects]
     apart = [
-        Simulated(tuple(own_scale(name, site, name) for name in operands[site] if name in producers))
+        Simulated(tuple(own_scale(name, site) for name in operands[site] if name in producers))
         for site in suspects
     ]
     measured = study.errors([*single, *apart])

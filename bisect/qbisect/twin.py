@@ -58,7 +58,7 @@ class Site:
     """
 
     quantizers: tuple[Quantizer, ...]
-    head: Quantizer  # the one to name
+    head: Quantizer  # the one to name: the last Concat, in which all their values meet, or else the first
     unshifted: tuple[Quantizer, ...]  # those before the first such Add; raising the others ends the shift
 
     @property
@@ -125,7 +125,7 @@ class Twin:
             adds = [
                 at for at, q in enumerate(group) if at and (node := self.producer(q)) and node.op_type in ("Add", "Sub")
             ]
-            sites.append(Site(group, (joins or group)[0], group[: min(adds, default=len(group))]))
+            sites.append(Site(group, joins[-1] if joins else group[0], group[: min(adds, default=len(group))]))
         return tuple(sites)
 
     @cached_property
