@@ -1,5 +1,6 @@
 """From the bisected error to the cheapest plan that meets the goal, in simulation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,9 +12,10 @@ from qbisect.intervals import resampled
 from qbisect.metrics.scoring import Rows
 from qbisect.moves import Move, plan_of, ranked
 from qbisect.sources import Sources
-from qbisect.study import EFFORTS, Study
+from qbisect.study import Study
 
 CLOSE_CALL = 3.0  # moves within this factor of the plan's last one, in gain for cost, get more samples
+FAR_SHORT = 0.15  # of the way from int8 to the goal
 PRUNING_TRIES = 6
 PRUNING_CONFIDENCE = 0.8
 
@@ -34,6 +36,7 @@ class Planner:
     def __init__(self, study: Study, sources: Sources, moves: Sequence[Move]) -> None:
         self.study, self.sources, self.moves = study, sources, moves
         self.points: dict[frozenset[Move], Point] = {}
+        self._least_cost = min((move.cost for move in moves), default=0)
         self.int8 = self.point([])
         self.ceiling = self.point(moves)
         self.floor = study.share(self.rows(moves))  # the share of the int8 error that all moves leave
@@ -55,16 +58,34 @@ class Planner:
         """The goal must lie above int8, and not above the ceiling."""
         left = self._share_to_leave(goal)
         self.sources.rounding.resolve(left)
-        self._look_closer(left)
+        self.sources.probe_shifts(self._worths()[self._predicted_length(left) - 1][1] * self._least_cost)
         length = self._predicted_length(left)
-        while True:
-            order = self.order
-            length = frontier.shortest(lambda n: self.point(self.order[:n]).score >= goal, length, len(order))
-            # A plan that reaches into windows which are still whole can be bettered by looking inside them.
-            if not self.sources.rounding.isolate([site for move in order[:length] for site in move.sites]):
-                break
-        self.point(order[: length // 3])  # so that the frontier shows what much less would buy
-        return self._pruned(order[:length], goal)
+        # Errors do not quite add up, so the plan may have to be much longer than predicted.
+        while length < len(self.moves) and self._far_short(self.order[:length], goal):
+            length = min(math.ceil(length * frontier.GALLOP), len(self.moves))
+            self._isolate(length)
+        self._look_closer(length)
+        tried = {len(self.moves): self.order}  # kept, as looking inside windows changes the order
+
+        def meets(length: int) -> bool:
+            self._isolate(length)
+            tried[length] = self.order[:length]
+            return self.point(tried[length]).score >= goal
+
+        moves = tried[frontier.shortest(meets, length, len(self.moves))]
+        self.point(moves[: len(moves) // 3])  # so that the frontier shows what much less would buy
+        return self._pruned(moves, goal)
+
+    def _far_short(self, moves: Sequence[Move], goal: float) -> bool:
+        return goal - self.point(moves).score > FAR_SHORT * (goal - self.int8.score)
+
+    def _isolate(self, length: int) -> None:
+        """A plan that reaches into windows which are still whole is bettered by looking inside them."""
+        while self.sources.rounding.isolate([site for move in self.order[:length] for site in move.sites]):
+            self.sources.probe_shifts(self._worths()[length - 1][1] * self._least_cost)
+
+    def _worths(self) -> list[tuple[Move, float]]:
+        return [(move, gain / move.cost) for move, gain in ranked(self.moves, self.sources)]
 
     def _share_to_leave(self, goal: float) -> float:
         """How much of the error that moves can remove may stay, if the metric rises with the loss in dB."""
@@ -76,15 +97,13 @@ class Planner:
         gained = list(accumulate(gain for _, gain in ranked(self.moves, self.sources)))
         return next(length for length, gain in enumerate(gained, 1) if gain >= (1 - left) * gained[-1])
 
-    def _look_closer(self, left: float) -> None:
-        """Spend probes where they can change the plan: on the moves that are nearly in it, or nearly out."""
-        for effort in range(len(EFFORTS)):
-            length = self._predicted_length(left)
-            worths = [(move, gain / move.cost) for move, gain in ranked(self.moves, self.sources)]
-            last_in, first_out = worths[length - 1][1], worths[min(length, len(worths) - 1)][1]
-            close = [move for move, worth in worths if last_in / CLOSE_CALL < worth < first_out * CLOSE_CALL]
-            self.sources.rounding.sharpen({site for move in close for site in move.sites}, effort)
-            self.sources.probe_shifts(last_in * min(move.cost for move in self.moves))
+    def _look_closer(self, length: int) -> None:
+        """Spend samples where they can change the plan: on the moves that are nearly in it, or nearly out."""
+        worths = self._worths()
+        last_in, first_out = worths[length - 1][1], worths[min(length, len(worths) - 1)][1]
+        close = [move for move, worth in worths if last_in / CLOSE_CALL < worth < first_out * CLOSE_CALL]
+        self.sources.rounding.sharpen({site for move in close for site in move.sites}, 1)
+        self.sources.probe_shifts(last_in * self._least_cost)
 
     def _pruned(self, moves: list[Move], goal: float) -> Point:
         """Drop what the goal is clearly met without. Probes cannot see that, as each is blind to the other errors."""
