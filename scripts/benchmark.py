@@ -7,7 +7,6 @@ A peer's run takes many minutes, so it is kept in WORK_DIR and used again; delet
 """
 
 import argparse
-import heapq
 import json
 import os
 import resource
@@ -15,7 +14,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -148,30 +147,27 @@ def parity(bench: Bench, build: str) -> Figures:
 
 
 def workers(bench: Bench, model: str) -> Figures:
-    """One worker against two, and an estimate for more: the recorded tasks, dealt out again batch by batch."""
+    """One worker against two, and an estimate for more from the batches that these two runs recorded."""
     arguments = (*bench.pair(model), "--metric", "sqnr")
-    (one, recorded), (two, other) = (
-        bench.run(f"workers_{count}", *arguments, workers=count, pinned=False) for count in (1, 2)
-    )
-    batches = recorded["work"]["task_seconds"]
-    serial_s = round(one["wall_s"] - sum(map(sum, batches)), 1)
-    estimates = {n: round(serial_s + sum(makespan(batch, n) for batch in batches), 1) for n in (2, 8, 32, 128)}
-    same = recorded["overrides"] == other["overrides"]
+    (one, alone), (two, shared) = (bench.run(f"workers_{n}", *arguments, workers=n, pinned=False) for n in (1, 2))
+    few, more = ([s for batch in run["work"]["batches"] for s in batch["task_seconds"]] for run in (alone, shared))
+    # Each further task builds sessions and runs float passes again.
+    task_s, serial_s = (sum(more) - sum(few)) / (len(more) - len(few)), one["wall_s"] - sum(few)
+
+    def batch_s(batch: Figures, count: int) -> float:
+        ways = min(count, batch["inferences"])
+        return (sum(batch["task_seconds"]) + task_s * max(ways - len(batch["task_seconds"]), 0)) / ways
+
+    batches = alone["work"]["batches"]
+    estimates = {n: round(serial_s + sum(batch_s(batch, n) for batch in batches), 1) for n in (2, 8, 32, 128)}
+    limits = {"serial_s": round(serial_s, 1), "task_s": round(task_s, 2), "batches": len(batches)}
     return {
         "1": one,
         "2": two,
-        "same_plan": same,
-        "serial_s": serial_s,
-        "batches": len(batches),
+        "same_plan": alone["overrides"] == shared["overrides"],
+        **limits,
         "estimate_s": estimates,
     }
-
-
-def makespan(tasks: Sequence[float], count: int) -> float:
-    free_at = [0.0] * count
-    for seconds in tasks:
-        heapq.heapreplace(free_at, free_at[0] + seconds)
-    return max(free_at)
 
 
 def memory(bench: Bench, model: str) -> Figures:

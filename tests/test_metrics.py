@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jobs import run_inline
-from models import chain, make_twins
+from models import Net, chain, make_twins
 from qbisect import InputError
 from qbisect.metrics import metric_named
 from qbisect.metrics.parts import find_parts
@@ -91,3 +91,10 @@ def test_the_users_own_metric_sets_the_goal_and_an_edit_to_it_counts(tmp_path, m
     assert run_inline(**twins.options(metric="mine:near", goal=0.95))["verdict"] == "healthy"
     with pytest.raises(InputError, match=r"The metric far failed.*two lists of arrays"):
         run_inline(**twins.options(metric="mine:far"))
+
+
+def test_a_task_metric_with_nothing_to_find_is_refused(tmp_path):
+    net = Net(x=[1, 8, 8, 8])
+    twins = make_twins(tmp_path, net.model(net("Sigmoid", net("Sub", net.conv("x", channels=(8, 1)), 9.0))))
+    with pytest.raises(InputError, match="finds nothing in these samples"):
+        run_inline(**twins.options(metric="mask"))

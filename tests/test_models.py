@@ -135,12 +135,16 @@ def test_several_inputs_of_several_types_and_several_outputs(tmp_path):
     assert worst(twins) == ("fixed", "small")
 
 
-@pytest.mark.parametrize("head", ["ArgMax", "NonMaxSuppression"])
+@pytest.mark.parametrize("head", ["ArgMax", "NonZero", "NonMaxSuppression"])
 def test_integer_outputs_are_probed_at_the_tensors_before_them(tmp_path, head):
     net = Net(x=[1, 8, 8, 8])
     features = net.conv(net.conv(net.conv("x"), "faulty"))
     if head == "ArgMax":
         outputs = [net("ArgMax", features, axis=1)]
+    elif head == "NonZero":
+        flat = net("Reshape", features, [-1])
+        kept = net("NonZero", net("Greater", flat, 0.5))
+        outputs = [kept, net("Gather", flat, kept)]
     else:
         boxes, scores = net("Reshape", features, [1, 128, 4]), net("Reshape", net("Sigmoid", features), [1, 4, 128])
         kept = net("NonMaxSuppression", boxes, scores, [5], [0.5], [0.6])

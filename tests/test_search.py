@@ -221,3 +221,24 @@ def test_the_frontier_finds_the_shortest_passing_prefix_from_any_guess(guess):
 
 def test_the_frontier_does_not_trust_a_lucky_prefix():
     assert frontier.shortest(lambda length: length == 8 or length >= 40, 8, 100) >= 40
+
+
+def test_an_outlier_among_the_calibration_samples_is_quantizations_own_fault(tmp_path):
+    feeds = [{"x": sample} for sample in np.random.default_rng(0).normal(size=(16, 1, 8, 8, 8)).astype("f")]
+    feeds[1]["x"][0, 0, 0, 0] = 300
+    assert run_inline(**make_twins(tmp_path, chain(3), feeds).options())["verdict"] == "fixed"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(255, "not_quantization"), (0.15, "out_of_reach"), (0.9, "healthy")])
+def test_held_out_samples_can_overturn_healthy(tmp_path, factor, verdict):
+    twins = make_twins(tmp_path, chain(4))
+    np.save(tmp_path / "held.npy", np.stack([feed["x"][:, ::-1] * factor for feed in twins.feeds]))
+    assert run_inline(**twins.options(holdout=tmp_path / "held.npy"))["verdict"] == verdict
+
+
+def test_a_share_of_the_gap_does_not_stop_while_a_curable_model_is_broken(tmp_path):
+    twins = make_twins(tmp_path, chain(12))
+    for layer, factor in enumerate((100, 80, 60, 45), 3):
+        twins.rescale(f"layer_{layer}_out", factor)
+    result = run_inline(**twins.options(metric="cosine", recover=0.3))
+    assert result["verdict"] == "fixed" and held_out(result, "plan") > 0.94

@@ -89,7 +89,8 @@ def open_case(job: Job) -> Case:
     outputs = pair.try_sample(split.names[first], unpack(catalog.read(first)))
     if not all(np.isfinite(output).all() for output in outputs):
         raise InputError(
-            f"{pair.float_path}: it gives NaN or infinity for {split.names[first]}. Check how the samples are scaled."
+            f"{pair.float_path}: it gives NaN or infinity for {split.names[first]}. "
+            "Check how the samples are scaled, or end the model before a mask of -inf."
         )
     metric.check(outputs)
     floats = {pair.float_path.name: pair.float_model} | _originals(job, build, pair)

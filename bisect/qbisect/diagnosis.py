@@ -133,8 +133,7 @@ def _shared_scales(
     producers = study.twin.topology.producers
     single = [Simulated((own_scale(site.head.slot, site),)) for site in suspects]
     apart = [
-        Simulated(tuple(own_scale(name, site) for name in operands[site] if name in producers))
-        for site in suspects
+        Simulated(tuple(own_scale(name, site) for name in operands[site] if name in producers)) for site in suspects
     ]
     measured = study.errors([*single, *apart])
     return {

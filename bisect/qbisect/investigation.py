@@ -66,9 +66,13 @@ class Investigation:
     def plan(self) -> Plan:
         return plan_of(self.moves)
 
+    @property
+    def _proves(self) -> bool:
+        return self.compiles and self.case.config is not None
+
     def run(self) -> None:
         study, sites, samples = self.study, len(self.study.twin.sites), len(self.study.samples.search)
-        proving = self.case.job.builds * BUILD_EFFORT if self.compiles and self.case.config else 0
+        proving = self.case.job.builds * BUILD_EFFORT if self._proves else 0
         stages: list[tuple[str, int, Callable[[], None]]] = [
             ("Measuring the bounds", 2 * samples + 20, self._bounds),
             ("Bisecting", 2 * sites + 2 * samples, self._bisect),
@@ -78,19 +82,33 @@ class Investigation:
             ("Checking", 5 * len(study.samples.holdout) + 20, self._check),
         ]
         for index, (name, work, step) in enumerate(stages):
-            if work and (step == self._check or not (self.objection or self.healthy)):
+            settled = self.objection or self.healthy
+            if step == self._check or not (settled or (step == self._prove and not self._proves)):
                 study.lab.progress.stage(name, work, sum(later for _, later, _ in stages[index + 1 :]))
                 step()
 
     def goal_for(self, int8: float, best: float) -> float:
-        """An explicit goal beyond the best gives way to the share, so that there is a plan all the same."""
-        goal = self.case.job.goal
-        return goal if goal is not None and goal <= best else min(int8 + self.case.job.recover * (best - int8), best)
+        """A goal beyond the best gives way to the share, so that there is a plan. No share stops at a broken model."""
+        goal, broken = self.case.job.goal, self.study.metric.broken
+        if goal is not None and goal <= best:
+            return goal
+        return min(max(int8 + self.case.job.recover * (best - int8), broken if broken < best else int8), best)
+
+    def suffices(self, rows: Rows) -> bool:
+        """Whether a model needs nothing more. A pooled figure can hide a ruined part, so the worst part counts."""
+        metric, goal = self.study.metric, self.case.job.goal
+        level = metric.healthy if goal is None else goal
+        if level is not None:
+            return metric.score(rows) >= level
+        (flawless,) = self.study.rows([FLOAT])
+        return bool(rows.parts_db.min() >= HEALTHY_DB) or metric.score(rows) == metric.score(flawless)
 
     def _bounds(self) -> None:
         study, case = self.study, self.case
         self.search = Contest("simulated", {"int8": study.simulated(Plan())})
-        self.objection = misfit(study)
+        self.objection = misfit(study, study.samples.search)
+        if case.job.holdout and not self.objection and (objection := misfit(study, study.samples.holdout)):
+            self.objection = replace(objection, finding=f"In {case.job.holdout.name}: {objection.finding}")
         if not self.objection:
             self.objection, notes = disagreement(study, case.floats)
             self.notes += notes + kernel_notes(study, case.pair.fused)
@@ -101,7 +119,9 @@ class Investigation:
             self.search = Contest("compiled", {"int8": self.own.probe})
         self.search = self.search.measure(study, study.samples.search)
         rows = self.search.rows["int8"]
-        self.healthy = is_healthy(study, rows) if self.goal is None else study.metric.score(rows) >= self.goal
+        if not self.objection:
+            study.metric.check_rows(rows)
+        self.healthy = self.suffices(rows)
 
     def _own_build(self) -> Measured | None:
         build, located = self.case.build, self.case.job.located
@@ -131,10 +151,14 @@ class Investigation:
         goal = self.goal_for(planner.int8.score, planner.ceiling.score)
         if goal > planner.int8.score:
             self.moves = planner.cheapest(goal).moves
-        if not (self.compiles and self.case.config):
-            self.goal = goal if self.goal is None else self.goal
-            probes = {role: study.simulated(plan) for role, plan in self._plans().items()}
-            self.search = Contest("simulated", probes).measure(study, study.samples.search)
+        if self._proves:
+            return
+        self.goal = goal if self.goal is None else self.goal
+        if self.own and not self.moves:  # with nothing to simulate, the integer model's own figure stands
+            self.search = Contest("compiled", dict.fromkeys(("int8", "plan", "best"), self.search.probes["int8"]))
+        else:
+            self.search = Contest("simulated", {role: study.simulated(plan) for role, plan in self._plans().items()})
+        self.search = self.search.measure(study, study.samples.search)
 
     def _diagnose(self) -> None:
         assert self.sources
@@ -176,9 +200,3 @@ class Investigation:
         all_int16 = Plan({q.slot: self.study.twin.promoted[q.slot] for group in self.groups for q in group.quantizers})
         plans = {"int8": Plan(), "plan": self.plan, "best": plan_of(self.planner.moves)}
         return plans | ({"all_int16": all_int16} if self.case.target.remedy == "int16" else {})
-
-
-def is_healthy(study: Study, rows: Rows) -> bool:
-    """A pooled figure can hide a ruined part, so only a metric of the task is taken at its word."""
-    level = study.metric.healthy
-    return bool(rows.parts_db.min() >= HEALTHY_DB) if level is None else study.metric.score(rows) >= level

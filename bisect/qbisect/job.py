@@ -29,7 +29,7 @@ class Job(SampleOptions):
     goal: FiniteFloat | None = Field(None, description="The metric value to reach.")
     recover: float = Field(0.8, gt=0, le=1, description="Or: the share to close of the gap from int8 to the best plan.")
     remedies: frozenset[Literal["int16", "range", "weights"]] = Field(
-        frozenset({"int16"}), description="What a plan may use: int16, and also range and weights."
+        frozenset({"int16"}), description="What a plan may use besides int16: int16,range,weights."
     )
     target: str | None = Field(None, description="ort, aimet, qairt, hb_mapper or hb_compile. Default: from the model.")
     toolchain: Path | None = Field(

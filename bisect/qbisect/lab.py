@@ -2,9 +2,9 @@
 
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -14,6 +14,7 @@ import numpy as np
 import qbisect_workers
 from qbisect.progress import Progress
 from qbisect_workers.blobs import digest, pack, unpack
+from qbisect_workers.builds import Identify
 from qbisect_workers.probes import Measure, Probe, Scorer
 from qbisect_workers.runtime import Arrays
 from qbisect_workers.worker import Subject, Task
@@ -40,7 +41,7 @@ class Work:
     inferences: int = 0  # run this time
     reused: int = 0  # found from an earlier run
     nodes: Counter[str] = field(default_factory=Counter)
-    batches: list[list[float]] = field(default_factory=list)  # the seconds of each task
+    batches: list[dict[str, Any]] = field(default_factory=list)  # inferences, and the seconds of each task
 
 
 class Lab:
@@ -59,7 +60,7 @@ class Lab:
     ) -> list[np.ndarray]:
         """For each probe, a row for each sample."""
         setting = _key(subject, scorer, reference)
-        keys = [_key(setting, probe) for probe in probes]
+        keys = [_key(setting, probe, self._release if probe.needs_toolchain else "") for probe in probes]
         self.work.probes.update(keys)
         lacking = defaultdict(list)  # probes, by the samples that they lack
         for key, probe in dict(zip(keys, probes, strict=True)).items():
@@ -78,11 +79,16 @@ class Lab:
 
     def perform(self, tasks: Sequence[Task], effort: int = 1) -> list[Arrays]:
         """The arrays that each task returns. `effort` is a task's worth in inferences, for the progress bar."""
-        keys = [_key(task) for task in tasks]
+        keys = [_key(task, self._release if task.needs_toolchain else "") for task in tasks]
         lacking = list({key: task for key, task in zip(keys, tasks, strict=True) if not self._has(key)}.items())
         for index, arrays in self._run([task for _, task in lacking], [1] * len(lacking), effort):
             self._store([(lacking[index][0], pack(arrays))])
         return [unpack(self._load(key)) for key in keys]
+
+    @cached_property
+    def _release(self) -> str:
+        """Of the toolchain, so that another one reuses neither builds nor what its runtime measured."""
+        return next(self.pool.run([Identify()])).result
 
     def _shares(self, probes: Sequence[T], samples: Sequence[str]) -> Iterator[tuple[Sequence[T], tuple[str, ...]]]:
         """Split by probes first, as a worker must build a probe's sessions, and by samples if that leaves too few."""
@@ -98,12 +104,12 @@ class Lab:
     def _run(self, tasks: Sequence[Task], inferences: Sequence[int], effort: int = 1) -> Iterator[tuple[int, Any]]:
         if tasks:
             self.progress.expect(sum(inferences) * effort)
-            self.work.batches.append([])
+            self.work.batches.append({"inferences": sum(inferences), "task_seconds": []})
         for done in self.pool.run(tasks):
             yield done.index, done.result
             self.work.inferences += inferences[done.index]
             self.work.nodes[done.node] += 1
-            self.work.batches[-1].append(round(done.seconds, 3))
+            self.work.batches[-1]["task_seconds"].append(round(done.seconds, 3))
             self.progress.advance(inferences[done.index] * effort)
 
     def _has(self, key: str) -> bool:
@@ -115,7 +121,7 @@ class Lab:
     def _load(self, key: str) -> bytes:
         return self._db.execute("SELECT value FROM results WHERE key = ?", (key,)).fetchone()[0]
 
-    def _store(self, entries: Any) -> None:
+    def _store(self, entries: Iterable[tuple[str, bytes]]) -> None:
         with self._db:
             self._db.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", entries)
 

@@ -64,13 +64,16 @@ def write_run(folder: Path, result: Result, files: Mapping[str, bytes]) -> None:
         earlier = set(read_result(folder)["files"]) & OWN_FILES
     except (InputError, KeyError):
         earlier = set()
-    text = json.dumps(result, indent=1, ensure_ascii=False, allow_nan=False)
     write_files(
         folder,
-        {**files, RESULT: text.encode(errors="replace")},
+        {**files, RESULT: _encoded(result)},
     )
     for name in earlier - files.keys() - {RESULT}:
         (folder / name).unlink(missing_ok=True)
+
+
+def _encoded(result: Result) -> bytes:
+    return json.dumps(result, indent=1, ensure_ascii=False, allow_nan=False).encode(errors="replace")
 
 
 def read_result(folder: Path) -> dict[str, Any]:
@@ -92,7 +95,8 @@ def emit(folder: Path, target_name: str) -> tuple[Path, list[str]]:
             f"{folder}: its plan moves nodes to an X3's CPU, which {target_name} cannot do. Run anew for it."
         )
     with claimed(folder):
-        write_files(folder, {target.file: target.config(result).encode()})
+        result["files"] = list(dict.fromkeys([*result["files"], target.file]))  # so that the next run removes it
+        write_files(folder, {target.file: target.config(result).encode(), RESULT: _encoded(result)})
     notes = [target.how_to_apply(shlex.quote(str(folder / target.file)))]
     if target.file != target_named(result["target"]).file:
         notes.append(

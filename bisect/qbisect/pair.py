@@ -28,7 +28,8 @@ DYNAMIC_OPS = (
     "MatMulNBits",
     "DequantizeLinear",
 )
-DECIDING_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK")
+DECIDING_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK")
+FILTERING_OPS = ("Compress", "NonZero")
 LEARNED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -209,8 +210,10 @@ def _before_decisions(twin: Twin) -> list[str]:
         return kind in (TensorProto.FLOAT, TensorProto.UNDEFINED)
 
     for node in graph.node:
-        decides = node.op_type in DECIDING_OPS and is_float(node.input[0])
-        if decides or (node.op_type not in LEARNED_OPS and not picked.isdisjoint(reads(node))):
+        decides = node.op_type in FILTERING_OPS or (node.op_type in DECIDING_OPS and is_float(node.input[0]))
+        if (decides and node.output[0] in varying) or (
+            node.op_type not in LEARNED_OPS and not picked.isdisjoint(reads(node))
+        ):
             picked.update(node.output)
     found, seen, pending = [], set(), [value.name for value in graph.output]
     for name in pending:

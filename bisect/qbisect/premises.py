@@ -26,7 +26,7 @@ class Objection:
     remedy: str
 
 
-def misfit(study: Study) -> Objection | None:
+def misfit(study: Study, samples: Sequence[str]) -> Objection | None:
     """Whether the samples are scaled otherwise than the calibration data was.
 
     One wrong scale at the input looks the same from there, but the next quantizer then gets what it expects.
@@ -37,7 +37,7 @@ def misfit(study: Study) -> Objection | None:
     ]
     seconds = {first.slot: _next_quantizers(twin, first.slot, changed=True)[:4] for _, first in firsts}
     slots = tuple(sorted({*seconds, *(second.slot for group in seconds.values() for second in group)}))
-    glimpses = study.lab.perform([Glimpses(study.subject, s, slots) for s in spaced(study.samples.search, SAMPLES)])
+    glimpses = study.lab.perform([Glimpses(study.subject, s, slots) for s in spaced(samples, SAMPLES)])
     values = {
         slot: np.stack([glimpse[slot] for glimpse in glimpses]) for slot in slots if all(slot in g for g in glimpses)
     }
@@ -48,6 +48,9 @@ def misfit(study: Study) -> Objection | None:
         too_narrow = 0 < np.ptp(own) < NARROW * _width(first) and all(
             np.ptp(seen, axis=0).max() < 2 * NARROW * _width(second) for second, seen in after
         )
+        if too_narrow:  # unless one outlier among the samples set the range: that is quantization's own fault
+            seen = study.extremes([first.slot], (*study.samples.search, *study.samples.holdout))[first.slot]
+            too_narrow = np.ptp(seen) < _width(first) / 2
         if too_wide or too_narrow:
             low, high = first.grid.bounds
             return Objection(

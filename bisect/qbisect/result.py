@@ -66,7 +66,7 @@ def describe(found: Investigation) -> Json:
     work = study.lab.work
     counts = {"probes": len(work.probes), "inferences": work.inferences, "reused": work.reused}
     return result | {
-        "work": counts | {"workers": study.lab.pool.size, "nodes": dict(work.nodes), "task_seconds": work.batches}
+        "work": counts | {"workers": study.lab.pool.size, "nodes": dict(work.nodes), "batches": work.batches}
     }
 
 

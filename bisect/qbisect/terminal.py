@@ -145,7 +145,7 @@ def _culprits(result: dict[str, Any]) -> Iterator[Text | Table]:
         (c["node"], c["tensor"], f"{c['share']:.0%}", c["cause"], "yes" if c["in_plan"] else "no") for c in culprits
     ]
     yield from _table("Worst layers", ["node", "tensor", "share", "cause", "in plan"], rows)
-    if culprits and result["verdict"] == "fixed" and culprits[0]["remedy"] != "Raise it to int16.":
+    if culprits and result["verdict"] == "fixed" and culprits[0]["cause"] != "rounding":
         yield plain(f" {culprits[0]['node']}: {culprits[0]['remedy']}")
 
 

@@ -175,8 +175,10 @@ class Twin:
     ) -> list[tuple[Quantizer, ...]]:
         """Each quantizer grouped with the nearest ones upstream, through what `passes`, that go `together` with it."""
         groups = {quantizer.slot: [quantizer.slot] for quantizer in self.quantizers}
+        firsts = {(q.tensor, q.grid): q.slot for q in reversed(self.quantizers)}  # some tools give each reader a pair
         for quantizer in self.quantizers:
-            pending = [(self.topology.producers[quantizer.slot].input[0], 1.0)]
+            upstream = self.topology.producers[quantizer.slot].input[0]
+            pending = [(upstream, 1.0), (firsts[quantizer.tensor, quantizer.grid], 1.0)]
             for name, gain in pending:
                 if name in self.by_slot:
                     group, other = groups[name], groups[quantizer.slot]

@@ -7,11 +7,12 @@ import numpy as np
 from qbisect.diagnosis import Culprit
 from qbisect.errors import listing
 from qbisect.intervals import interval, resampled
-from qbisect.investigation import Investigation, is_healthy
+from qbisect.investigation import Investigation
 
 NO_GAIN = 0.8  # of the loss left: under 1 dB
 DOMINANT = 0.5
 CLEAR_MISS = 0.15  # of the gap. The interval covers the choice of samples, and not the luck of rounding.
+CLEARLY_WORSE_DB = 6.0
 OVERSIZED = 4.0
 
 
@@ -26,6 +27,11 @@ def judge(found: Investigation) -> Verdict:
     if found.objection:
         return Verdict("not_quantization", found.objection.finding, (found.objection.remedy,))
     int8, metric = _shown(found, "int8"), found.study.metric.name
+    if found.healthy and _worse_held_out(found):
+        advice = "Run again with the held-out samples as --samples: they bring out what the others do not."
+        return Verdict(
+            "out_of_reach", f"The model is sound on the search's samples, but scores {int8} held out.", (advice,)
+        )
     if found.healthy:
         elsewhere = [
             "If accuracy is lost on the device, the loss lies outside these files. Compare the device's input "
@@ -73,6 +79,8 @@ def caveats(found: Investigation) -> list[str]:
             "The X3 has no int16, so the plan runs nodes on the CPU. They are many times slower there, and each splits "
             "the BPU's work and adds two conversions. The compiler's latency leaves all that out: time it on the board."
         )
+    if found.prover and found.case.job.goal is None and len(found.prover.builds) == found.case.job.builds < 3:
+        notes.append("Too few builds were allowed to learn the best that int16 can do, so the goal may be too low.")
     if _holdout_miss(found, tolerance=0):
         notes.append(
             "On the held-out samples the plan falls short of the goal. More samples, or a higher goal, would help."
@@ -124,11 +132,12 @@ def _shortfall(found: Investigation) -> str | None:
     plan, best = (study.metric.score(rows[role]) for role in ("plan", "best"))
     if plan < goal:
         if best >= goal and found.prover:
-            return f"No plan met the goal of {_figure(found, goal)} within --builds. All int16 does, at its full cost."
+            fallback = " All int16 does." if study.metric.score(rows.get("all_int16", rows["int8"])) >= goal else ""
+            return f"No plan that can be recommended met the goal of {_figure(found, goal)} within --builds.{fallback}"
         return f"The goal of {_figure(found, goal)} is beyond what can be raised: the most is {_figure(found, best)}."
     if _holdout_miss(found, CLEAR_MISS):
         return f"The plan meets the goal in the search, but clearly not on held-out samples: {_shown(found, 'plan')}."
-    if found.case.job.goal is not None or (found.moves and is_healthy(study, rows["plan"])):
+    if found.case.job.goal is not None or (found.moves and found.suffices(rows["plan"])):
         return None
     left = study.share(rows["best"]) / (study.share(rows["int8"]) or 1)
     if not found.moves or left > NO_GAIN or (left > DOMINANT and _worst_is_uncured(found)):
@@ -137,6 +146,11 @@ def _shortfall(found: Investigation) -> str | None:
     if plan < study.metric.broken:
         return f"Even with the plan the model is plainly broken, at {_shown(found, 'plan')}."
     return None
+
+
+def _worse_held_out(found: Investigation) -> bool:
+    searched, held = found.search.rows["int8"], found.check.rows["int8"]
+    return not found.suffices(held) and held.parts_db.min() < searched.parts_db.min() - CLEARLY_WORSE_DB
 
 
 def _worst_is_uncured(found: Investigation) -> bool:
@@ -149,7 +163,7 @@ def _worst_is_uncured(found: Investigation) -> bool:
 def _holdout_miss(found: Investigation, tolerance: float) -> bool:
     """Whether the whole interval lies under the goal, by more than this share of the gap."""
     closed, metric = gap_closed(found), found.study.metric
-    if closed is None or not found.moves or is_healthy(found.study, found.check.rows["plan"]):
+    if closed is None or not found.moves or found.suffices(found.check.rows["plan"]):
         return False
     if found.case.job.goal is None:
         return closed[1][1] < found.case.job.recover - tolerance

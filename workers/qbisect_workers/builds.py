@@ -11,7 +11,6 @@ from qbisect_workers.worker import Worker
 @dataclass(frozen=True)
 class Compile:
     files: tuple[tuple[str, str], ...]  # the place of each blob in the build's folder
-    compiler: str  # Identify's answer, so that another release never reuses this build
     needs_toolchain = True
 
     @property

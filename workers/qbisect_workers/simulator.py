@@ -64,7 +64,8 @@ class Simulator:
         """The wanted tensors, a segment at a time, so that a caller never holds them all."""
         tensors = dict(sample)
         yield {name: array for name, array in sample.items() if name in wanted}
-        for index, segment in enumerate(self.segments):
+        last = max((self._homes[name][0] for name in wanted if self._homes[name]), default=-1)
+        for index, segment in enumerate(self.segments[: last + 1]):
             shown = tuple(sorted(name for name in segment.tensors if name in wanted))
             tensors = {name: array for name, array in tensors.items() if name in segment.alive}
             tensors |= self._run_segment(index, placed.get(index, ()), tensors, shown)

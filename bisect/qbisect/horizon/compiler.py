@@ -19,7 +19,7 @@ from qbisect.overrides import describe_overrides
 from qbisect.pair import output_names, showing
 from qbisect.study import Study
 from qbisect.twin import Twin
-from qbisect_workers.builds import Compile, Identify
+from qbisect_workers.builds import Compile
 from qbisect_workers.probes import Whole
 from qbisect_workers.runtime import Arrays
 from qbisect_workers.toolchain import BUILD_CONFIG, BUILD_LOG
@@ -75,10 +75,6 @@ class Compiler:
         return [self._trial(moves, files) for moves, files in zip(plans, results, strict=True)]
 
     @cached_property
-    def _release(self) -> str:
-        return next(self.study.lab.pool.run([Identify()])).result
-
-    @cached_property
     def _sources(self) -> tuple[dict[str, str], Changes]:
         """The files that a build reads, as blobs by their places in its folder, and the settings that name them."""
         files, settings = {}, {}
@@ -109,9 +105,7 @@ class Compiler:
             files = files | {SPLIT_MODEL: self.study.catalog.add(split)}
             changes[MODEL, "onnx_model"] = SPLIT_MODEL
         text = self.case.target.config({"hb_config": changed(self.config.portable(), changes), "overrides": overrides})
-        return Compile(
-            tuple(sorted((files | {BUILD_CONFIG: self.study.catalog.add(text.encode())}).items())), self._release
-        )
+        return Compile(tuple(sorted((files | {BUILD_CONFIG: self.study.catalog.add(text.encode())}).items())))
 
     def _trial(self, moves: Sequence[Move] | None, files: Arrays) -> Trial:
         trial = Trial(None if moves is None else tuple(moves), files[BUILD_LOG].tobytes().decode(errors="replace"))

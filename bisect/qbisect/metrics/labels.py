@@ -18,6 +18,13 @@ class Agreement(Metric):
         agreed, possible = rows.tally[:, :2].sum(axis=0)
         return float(agreed / possible) if possible else 1.0
 
+    def check_rows(self, rows: Rows) -> None:
+        if not rows.tally[:, 1].any():
+            raise InputError(
+                f"--metric {self.name}: the float model finds nothing in these samples, so there is nothing to "
+                "compare. Give samples with objects in them, check the output's layout, or use auto."
+            )
+
     def refuse(self, reference: Outputs, wanted: str) -> InputError:
         shapes = ", ".join(str(list(output.shape)) for output in reference)
         return InputError(

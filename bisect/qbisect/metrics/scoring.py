@@ -49,6 +49,9 @@ class Metric:
     def check(self, reference: Outputs) -> None:
         """Raise InputError if the metric cannot read outputs like these."""
 
+    def check_rows(self, rows: Rows) -> None:
+        """Raise InputError if these samples give the metric nothing to compare."""
+
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
         return ()
 
@@ -69,7 +72,10 @@ class Scorer:
 
     def row(self, reference: Outputs, outputs: Outputs) -> np.ndarray:
         if not all(np.isfinite(expected).all() for expected in reference):
-            raise ModelError("The float model gives NaN or infinity for a sample. Check how the samples are scaled")
+            raise ModelError(
+                "The float model gives NaN or infinity for a sample. "
+                "Check how the samples are scaled, or end the model before a mask of -inf"
+            )
         # An output that lost its shape, or its numbers, has lost all of its signal.
         outputs = [
             output if output.shape == expected.shape and np.isfinite(output).all() else np.zeros_like(expected)
