@@ -32,7 +32,8 @@ def read_yaml(path: Path) -> tuple[str, Any]:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         where = f"line {mark.line + 1}: " if mark else ""
         raise InputError(
-            f"{path}: {where}{problem}. Mend that: indent with spaces, and put Windows paths in single quotes."
+            f"{path}: {where}{problem}. Use plain spaces, no tabs or no-break spaces, "
+            "and put Windows paths in single quotes."
         ) from None
     if not isinstance(settings, dict):
         raise InputError(f"{path}: it holds no settings. Write them as lines of `key: value`.")

@@ -72,7 +72,7 @@ class Constants:
         rounded = constant.values
         if rounded.size not in self._names:
             return None
-        distances = np.abs(self._heads[rounded.size] - rounded.ravel()[:HEAD]).sum(axis=1)
+        distances = np.abs(self._heads[rounded.size] - rounded.ravel()[:HEAD]).sum(axis=1, dtype=float)
         nearest = [self._names[rounded.size][index] for index in np.argsort(distances, kind="stable")[:3]]
         namesakes = [name] if name in self._names[rounded.size] else []
         transposable = self._names[rounded.size] if rounded.ndim == 2 else []
