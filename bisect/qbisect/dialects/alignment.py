@@ -20,6 +20,7 @@ from qbisect_workers.runtime import OrtSession, session_options
 
 CLAMPS = ("Relu", "Clip")
 FOLDABLE = ("BatchNormalization", "Add", "Mul", *CLAMPS)  # into the node before them
+NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Sigmoid", "Softmax", "Sqrt")
 FITTING_ROUNDS = 30
 HEAD = 32  # leading values, by which a constant is picked out from others of its size
 NO_CLAMP = (-math.inf, math.inf)
@@ -148,7 +149,7 @@ class FloatModel:
         """The bounds of a Relu or Clip that computes a tensor here, while `producer` does in the quantized model."""
         if producer.op_type in CLAMPS:
             return NO_CLAMP
-        if tensor not in self.tensors and producer.op_type not in MOVING_OPS:
+        if tensor not in self.tensors and producer.op_type not in (*MOVING_OPS, *NEVER_NEGATIVE):
             # Names do not help. A range from exactly zero belongs to a Relu, or to values that a Relu leaves alone.
             low, high = grid.bounds
             return (0.0, 6.0 if math.isclose(high, 6, rel_tol=1e-5) else math.inf) if low == 0 else NO_CLAMP
