@@ -208,7 +208,7 @@ SECTIONS: dict[str, tuple[Callable[[Bench, str], Figures], str]] = {
     "auto": (lambda bench, model: bench.judged_run("auto", model), "yolov5n"),
     "remedies": (remedies, "ppocr_det"),
     "x5": (x5, "fastestdet,ppocr_det,ppocr_rec"),
-    "x5_weights": (lambda bench, model: x5(bench, model, "--remedies", "int16,weights"), "ppocr_det"),
+    "x5_weights": (lambda bench, model: x5(bench, model, "--remedies", "int16,weights", "--builds", 4), "ppocr_det"),
     "parity": (parity, "fastestdet/x5_int8,ppocr_det/x5_int8,ppocr_det/x5_default,ppocr_rec/x5_int8,yolov5n/x5_int8"),
     "workers": (workers, "ppocr_det"),
     "memory": (memory, "yolov5n"),

@@ -41,6 +41,7 @@ def test_one_worker_gives_the_plan_of_two_from_python(demo, demo_result, tmp_pat
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.skipif("TracerPid:\t0" not in Path("/proc/self/status").read_text(), reason="is being traced already")
 def test_the_example_job_runs_and_contacts_loopback_alone(tmp_path):
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,bind", "-o", tmp_path / "trace"]
     job = [
