@@ -264,8 +264,8 @@ def test_a_plan_that_compiles_badly_is_mended_or_dropped(build, toolchain, monke
 
 
 def test_raised_weights_come_with_the_rewritten_float_model(build):
-    folder = build("two_pictures")
-    result, config = run_on(folder, remedies="int16,weights", recover=1), emitted(folder)
+    folder = build("uneven_all16")
+    result, config = run_on(folder, remedies="int16,weights", goal=120), emitted(folder)
     split = {override["node"] for override in result["overrides"] if override["remedy"] == "weights"}
     nodes = {
         node.name for node in onnx.load(folder.parent / "out" / config["model_parameters"]["onnx_model"]).graph.node
