@@ -159,14 +159,16 @@ def test_samples_in_another_scale_are_not_quantization(tmp_path, wrong):
     assert "do not fit" in result["summary"]
 
 
-def test_another_checkpoint_is_not_quantization(tmp_path):
+# Rescaled weights are found, as equalisation rescales them too, and the outputs then give the difference away.
+@pytest.mark.parametrize(("retrain", "found"), [(lambda w: w[::-1], 5), (lambda w: w * np.float32(1.3), 6)])
+def test_another_checkpoint_is_not_quantization(tmp_path, retrain, found):
     twins = make_twins(tmp_path, chain(6))
     model = onnx.load(twins.float_model)
-    change(model, "constant_4", lambda weights: weights * np.float32(1.3))
+    change(model, "constant_4", retrain)
     onnx.save(model, twins.float_model)
     result = run_inline(**twins.options())
     assert result["verdict"] == "not_quantization"
-    assert result["alignment"]["weights_found"] == 5
+    assert result["alignment"]["weights_found"] == found
 
 
 def test_held_out_samples_that_are_few_or_were_calibrated_on_are_said_to_be(tmp_path):
