@@ -13,11 +13,12 @@ from jobs import qbisect, run_inline
 from qbisect import InputError
 from qbisect.case import open_case
 from qbisect.dialects.hz_ops import SPELLINGS
+from qbisect.graphs import attributes
 from qbisect.horizon.build import warnings_by_node
 from qbisect.horizon.config import merged
 from qbisect.horizon.inputs import Conversion
 from qbisect.horizon.integer import find_anchors
-from qbisect.horizon.splitting import split_convs, splittable
+from qbisect.horizon.rewriting import Rewrite, Rewriter
 from qbisect.job import make_job
 from qbisect.metrics.scoring import decibels
 from qbisect.onnx_files import load_model
@@ -221,12 +222,14 @@ def test_anchors_and_warnings_are_found_in_a_real_integer_model(build):
     assert warnings["Conv"] == () and warnings["Conv_1"][0].startswith("the quantization parameters")
 
 
-def test_a_split_conv_computes_the_same_from_weights_that_int8_holds(build):
+def test_rewritten_convs_compute_the_same_from_weights_that_int8_holds(build):
     folder = build("uneven")
     original, optimized = load_model(folder / "tiny.onnx"), case_of(folder).pair.float_model
-    assert "Conv_4" in splittable(original, optimized)
-    split, sample = split_convs(original, optimized, ["Conv_4"]), {"x": np.load(folder / "vendor.npz")["input x"]}
+    rewriter, sample = Rewriter(original, optimized), {"x": np.load(folder / "vendor.npz")["input x"]}
+    assert {"Conv_1", "Conv_4"} <= rewriter.convs
+    split = rewriter.model(Rewrite(split=("Conv_1", "Conv_4"), dense=("Conv_1",)))
     assert sqnr_db(*(OrtSession(model).run(sample)["Conv_8_out"] for model in (original, split))) > 100
+    assert [node.name for node in split.graph.node if attributes(node).get("group", 1) > 1] == ["Conv_5"]
     rounded = onnx.numpy_helper.to_array(next(t for t in split.graph.initializer if t.name == "Conv_4/weights"))
     codes = 127 * rounded / np.abs(rounded).max(axis=(1, 2, 3), keepdims=True)
     np.testing.assert_allclose(codes, np.round(codes), atol=1e-3)
@@ -261,6 +264,24 @@ def test_a_plan_that_compiles_badly_is_mended_or_dropped(build, toolchain, monke
     assert any(fault["node"] == "Conv_1" for each in result["builds"] for fault in each["compiler_faults"])
     builds = {each["model"]: each for each in result["builds"]}
     assert builds["plan"]["value"] > builds["int8"]["value"] + 5
+
+
+def test_a_strided_depthwise_conv_gets_int16_only_where_it_may_be_made_dense(build):
+    folder = build("uneven")
+    plain = run_on(folder)
+    assert "Conv_1" not in emitted(folder)["model_parameters"]["node_info"]
+    assert "makes that Conv dense" in next(c["remedy"] for c in plain["culprits"] if c["node"] == "Conv_0")
+    result, model = run_on(folder, remedies="int16,weights"), emitted(folder)["model_parameters"]
+    assert model["node_info"]["Conv_1"] == {"InputType0": "int16"}
+    nodes = onnx.load(folder.parent / "out" / model["onnx_model"]).graph.node
+    assert "group" not in attributes(next(node for node in nodes if node.name == "Conv_1"))
+    assert any("made dense: Conv_1" in note for note in result["notes"])
+
+
+def test_a_rewritten_model_compiles_past_all_int16(build, toolchain):
+    result = run_on(build("uneven"), toolchain=toolchain, remedies="int16,weights", builds=3)
+    builds = {each["model"]: each for each in result["builds"]}
+    assert builds["plan"]["value"] > builds["all_int16"]["value"] + 3
 
 
 def test_raised_weights_come_with_the_rewritten_float_model(build):

@@ -1,10 +1,7 @@
 """A job's inputs, read and checked. All bad input is refused here, before a worker starts or a file is written."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,7 +11,7 @@ from qbisect.errors import InputError
 from qbisect.horizon import inputs as hb_inputs
 from qbisect.horizon.build import Build
 from qbisect.horizon.config import MODEL, HbConfig
-from qbisect.horizon.splitting import split_convs, splittable
+from qbisect.horizon.rewriting import Rewrite, Rewriter
 from qbisect.job import Job
 from qbisect.metrics import metric_named
 from qbisect.metrics.scoring import Metric
@@ -23,8 +20,8 @@ from qbisect.pair import Pair, load_pair, output_names, reading, showing
 from qbisect.samples import SampleSet, find_samples
 from qbisect.sampling import Split, split_samples
 from qbisect.targets import Target, target_named
-from qbisect.targets.bpu import HbMapperCpu
-from qbisect.twin import Weight
+from qbisect.targets.bpu import HbMapper, HbMapperCpu
+from qbisect.twin import Plan
 from qbisect_workers.blobs import Catalog, unpack
 
 
@@ -37,34 +34,21 @@ class Case:
     catalog: Catalog
     samples: Split
     metric: Metric
-    target_name: str
     target: Target
+    rewriter: Rewriter | None
     notes: tuple[str, ...]
 
     @property
     def config(self) -> HbConfig | None:
         return self.build.config if self.build else None
 
-    @cached_property
-    def raisable_weights(self) -> list[Weight]:
-        """For hb_mapper that takes a rewritten float model, and so the user's own, which only a config names."""
-        weights = self.pair.twin.weights
-        if self.target_name != "hb_mapper":
-            return list(weights)
-        nodes = splittable(self._original, self.pair.float_model) if self._original else ()
-        return [weight for weight in weights if weight.node in nodes]
+    def rewrite(self, plan: Plan) -> Rewrite:
+        """What a plan needs changed in the user's float model."""
+        return self.rewriter.needed_for(self.pair.twin, plan) if self.rewriter else Rewrite()
 
-    def split_model(self, overrides: Sequence[Mapping[str, Any]]) -> bytes | None:
-        """The user's float model rewritten for a plan, if hb_mapper needs that."""
-        nodes = [override["node"] for override in overrides if override["remedy"] == "weights"]
-        if self.target_name != "hb_mapper" or not nodes or not self._original:
-            return None
-        return split_convs(self._original, self.pair.float_model, nodes).SerializeToString()
-
-    @cached_property
-    def _original(self) -> onnx.ModelProto | None:
-        paths = self.config.paths(MODEL, "onnx_model") if self.config else []
-        return load_model(self.job.located(paths[0])) if paths else None
+    def rewritten_model(self, plan: Plan) -> bytes | None:
+        rewrite = self.rewrite(plan)
+        return self.rewriter.model(rewrite).SerializeToString() if self.rewriter and rewrite else None
 
 
 def open_case(job: Job) -> Case:
@@ -72,10 +56,7 @@ def open_case(job: Job) -> Case:
     pair = open_pair(job, build)
     build = build if pair.twin.dialect == "hz_calibration" else None  # other tools name files alike
     config = build.config if build else None
-    target_name = job.target or ("hb_mapper" if pair.twin.dialect == "hz_calibration" else "ort")
-    target = (
-        HbMapperCpu() if target_name == "hb_mapper" and config and not config.has_int16 else target_named(target_name)
-    )
+    target, rewriter = _target(job, pair, config)
 
     catalog, (samples, holdout) = Catalog(), find_sample_sets(job, pair, config)
     if config and (job.hb_config or not job.samples):
@@ -94,18 +75,8 @@ def open_case(job: Job) -> Case:
         )
     metric.check(outputs)
     floats = {pair.float_path.name: pair.float_model} | _originals(job, build, pair)
-    return Case(
-        job,
-        pair,
-        floats,
-        build,
-        catalog,
-        split,
-        metric,
-        target_name,
-        target,
-        (*split.notes, *_build_notes(job, build, pair)),
-    )
+    notes = (*split.notes, *_build_notes(job, build, pair))
+    return Case(job, pair, floats, build, catalog, split, metric, target, rewriter, notes)
 
 
 def find_build(job: Job) -> Build | None:
@@ -154,6 +125,19 @@ def find_sample_sets(job: Job, pair: Pair, config: HbConfig | None) -> tuple[Sam
             "There are no samples. Give --samples with a folder of model inputs, such as the calibration data."
         )
     return samples, find(job.holdout) if job.holdout else None
+
+
+def _target(job: Job, pair: Pair, config: HbConfig | None) -> tuple[Target, Rewriter | None]:
+    """hb_mapper's config says which chip it is for, and names the float model that a plan may rewrite."""
+    target = target_named(job.target or ("hb_mapper" if pair.twin.dialect == "hz_calibration" else "ort"))
+    if not isinstance(target, HbMapper) or config is None:
+        return target, None
+    if not config.has_int16:
+        return HbMapperCpu(), None
+    if "weights" in job.remedies and (paths := config.paths(MODEL, "onnx_model")):
+        rewriter = Rewriter(load_model(job.located(paths[0])), pair.float_model)
+        return HbMapper(rewriter.convs), rewriter
+    return target, None
 
 
 def _is_integer_model(path: Path) -> bool:

@@ -19,6 +19,7 @@ from qbisect.planning import Planner
 from qbisect.premises import Objection, disagreement, kernel_notes, misfit
 from qbisect.sources import Sources
 from qbisect.study import FLOAT, Study
+from qbisect.targets.bpu import HbMapper
 from qbisect.twin import Plan
 from qbisect_workers.probes import Probe
 
@@ -44,7 +45,7 @@ class Investigation:
 
     def __init__(self, case: Case, study: Study, has_toolchain: bool) -> None:
         self.case, self.study, self.notes = case, study, list(case.notes)
-        self.compiles = bool(case.build and has_toolchain and case.job.builds and case.target_name == "hb_mapper")
+        self.compiles = bool(case.build and has_toolchain and case.job.builds and isinstance(case.target, HbMapper))
         self.groups = case.target.groups(study.twin)
         self.full_cost = sum(group.cost for group in self.groups)
         self.objection: Objection | None = None

@@ -43,7 +43,7 @@ def find_moves(study: Study, sources: Sources, case: Case) -> list[Move]:
         sources.weights.expose(NOTICEABLE, most)
         for index, error in sorted(sources.weights.singles.items(), key=lambda single: -single[1])[:most]:
             weight = study.twin.weights[index]
-            cost = target.weight_cost(study.twin, weight) if weight in case.raisable_weights else None
+            cost = target.weight_cost(study.twin, weight)
             if cost and error >= NOTICEABLE:
                 moves.append(Move(Plan(weights=frozenset([weight.slot])), cost, other_gain=error))
     return moves

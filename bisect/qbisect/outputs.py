@@ -11,14 +11,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from qbisect.errors import InputError
-from qbisect.horizon.splitting import SPLIT_MODEL
+from qbisect.horizon.rewriting import REWRITTEN_MODEL
 from qbisect.result import FORMAT_VERSION
 from qbisect.targets import TARGETS, target_named
 from qbisect.targets.protocol import Result
 
 RESULT, REPORT, MIXED = "result.json", "report.html", "mixed.onnx"
 STATE = ".qbisect"  # the lock and the measurements
-OWN_FILES = frozenset([RESULT, REPORT, MIXED, SPLIT_MODEL, *(target.file for target in TARGETS.values())])
+OWN_FILES = frozenset([RESULT, REPORT, MIXED, REWRITTEN_MODEL, *(target.file for target in TARGETS.values())])
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from qbisect import portraits
 from qbisect.bisection import Window
 from qbisect.horizon.config import MODEL, changed
 from qbisect.horizon.proof import Measured
-from qbisect.horizon.splitting import SPLIT_MODEL
+from qbisect.horizon.rewriting import REWRITTEN_MODEL
 from qbisect.intervals import interval, resampled
 from qbisect.investigation import Contest, Investigation
 from qbisect.moves import plan_of
@@ -40,7 +40,7 @@ def describe(found: Investigation) -> Json:
             "dialect": study.twin.dialect,
         },
         "alignment": asdict(study.twin.alignment),
-        "target": case.target_name,
+        "target": case.target.name,
         "metric": {
             "name": job.metric.rpartition("/")[2],
             "unit": study.metric.unit,
@@ -58,7 +58,7 @@ def describe(found: Investigation) -> Json:
         "overrides": overrides,
         "frontier": _frontier(found),
         "builds": [_build(found, build) for build in _builds(found)],
-        "hb_config": _hb_config(found, overrides),
+        "hb_config": _hb_config(found),
         "layers": portraits.layers(found),
         "bisection": _trees(found),
         "worst_samples": _worst_samples(found),
@@ -195,15 +195,11 @@ def _build(found: Investigation, build: Measured) -> Json:
     }
 
 
-def _hb_config(found: Investigation, overrides: list[Json]) -> str | None:
+def _hb_config(found: Investigation) -> str | None:
     """The user's config as it holds from the output folder, before the plan is merged in."""
     config = found.case.config
-    if (
-        config
-        and found.case.target_name == "hb_mapper"
-        and any(override["remedy"] == "weights" for override in overrides)
-    ):
-        return changed(config.portable(), {(MODEL, "onnx_model"): SPLIT_MODEL})
+    if config and found.case.rewrite(found.plan):
+        return changed(config.portable(), {(MODEL, "onnx_model"): REWRITTEN_MODEL})
     return config.portable() if config else None
 
 

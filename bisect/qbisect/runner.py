@@ -10,7 +10,7 @@ import qbisect_workers
 from qbisect import outputs
 from qbisect.case import Case, open_case
 from qbisect.errors import InputError
-from qbisect.horizon.splitting import SPLIT_MODEL
+from qbisect.horizon.rewriting import REWRITTEN_MODEL
 from qbisect.investigation import Investigation
 from qbisect.job import Job
 from qbisect.lab import Lab, Pool
@@ -56,8 +56,8 @@ def run_case(case: Case, pool: Pool, state: Path, progress: Progress) -> dict[st
     files = {case.target.file: case.target.config(result).encode()}
     if case.pair.twin.dialect == "qdq":
         files[outputs.MIXED] = mixed_model(case.pair.twin, found.plan).SerializeToString()
-    if split := case.split_model(result["overrides"]):
-        files[SPLIT_MODEL] = split
+    if rewritten := case.rewritten_model(found.plan):
+        files[REWRITTEN_MODEL] = rewritten
     result["files"] = [*files, outputs.REPORT]
     files[outputs.REPORT] = render_report(result, case.target.file, files[case.target.file].decode()).encode(
         errors="replace"

@@ -6,6 +6,7 @@ import numpy as np
 
 from qbisect.diagnosis import Culprit
 from qbisect.errors import listing
+from qbisect.horizon.rewriting import REWRITTEN_MODEL
 from qbisect.intervals import interval, resampled
 from qbisect.investigation import Investigation
 
@@ -79,6 +80,12 @@ def caveats(found: Investigation) -> list[str]:
             "The X3 has no int16, so the plan runs nodes on the CPU. They are many times slower there, and each splits "
             "the BPU's work and adds two conversions. The compiler's latency leaves all that out: time it on the board."
         )
+    if rewrite := found.case.rewrite(found.plan):
+        kinds = (("split in two", rewrite.split), ("made dense", rewrite.dense))
+        changes = "; ".join(f"{kind}: {listing(nodes)}" for kind, nodes in kinds if nodes)
+        notes.append(
+            f"The config builds {REWRITTEN_MODEL}, which computes what your float model does. Convs {changes}."
+        )
     if found.prover and found.case.job.goal is None and len(found.prover.builds) == found.case.job.builds < 3:
         notes.append("Too few builds were allowed to learn the best that int16 can do, so the goal may be too low.")
     if _holdout_miss(found, tolerance=0):
@@ -110,7 +117,7 @@ def remedy(found: Investigation, culprit: Culprit) -> str:
         return f"Values of {seen} are cut to {bounds}, and int16 does not help. {how}, or calibrate on more samples."
     refusal = target.refusal(twin, twin.by_slot[culprit.slot])
     if refusal:
-        raised = f"It cannot be raised: {refusal}. Try per_channel: true"
+        raised = f"It cannot be raised: {refusal}"
     elif culprit.left_in_16_bits > DOMINANT or culprit.grid.bits == 16:
         raised = "Even 16 bits are too few here. Shrink the large values; a mask of -30 does what -1e9 does"
     else:

@@ -12,7 +12,7 @@ from qbisect.dialects import hz_calibration
 from qbisect.graphs import copy_of, with_shapes
 from qbisect.horizon.build import Speed, source_files
 from qbisect.horizon.config import CALIBRATION, COMPILER, MODEL, SOURCES, Changes, HbConfig, changed
-from qbisect.horizon.splitting import SPLIT_MODEL
+from qbisect.horizon.rewriting import REWRITTEN_MODEL
 from qbisect.moves import Move, plan_of
 from qbisect.onnx_files import tidy
 from qbisect.overrides import describe_overrides
@@ -101,9 +101,9 @@ class Compiler:
             asked = [*self.config.each(CALIBRATION, "optimization"), "set_all_nodes_int16"]
             changes[CALIBRATION, "optimization"] = ";".join(dict.fromkeys(asked))
         overrides = describe_overrides(self.study.twin, plan, self.case.target)
-        if split := self.case.split_model(overrides):
-            files = files | {SPLIT_MODEL: self.study.catalog.add(split)}
-            changes[MODEL, "onnx_model"] = SPLIT_MODEL
+        if rewritten := self.case.rewritten_model(plan):
+            files = files | {REWRITTEN_MODEL: self.study.catalog.add(rewritten)}
+            changes[MODEL, "onnx_model"] = REWRITTEN_MODEL
         text = self.case.target.config({"hb_config": changed(self.config.portable(), changes), "overrides": overrides})
         return Compile(tuple(sorted((files | {BUILD_CONFIG: self.study.catalog.add(text.encode())}).items())))
 

@@ -7,11 +7,7 @@ from qbisect.targets.ort import Ort
 from qbisect.targets.protocol import Target
 
 TARGETS: dict[str, Target] = {
-    "ort": Ort(),
-    "aimet": Aimet(),
-    "qairt": Aimet(),
-    "hb_mapper": HbMapper(),
-    "hb_compile": HbCompile(),
+    target.name: target for target in (Ort(), Aimet("aimet"), Aimet("qairt"), HbMapper(), HbCompile())
 }
 
 

@@ -10,6 +10,9 @@ from qbisect.targets.protocol import Result
 class Aimet(Ort):
     file = "encodings.json"
 
+    def __init__(self, name: str) -> None:
+        self.name = name
+
     def config(self, result: Result) -> str:
         """Every activation keeps its range, so that the plan is what was measured. Weights are left to the tool."""
         raised = {override["tensor"]: override for override in result["overrides"]}

@@ -3,13 +3,13 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import onnx
 
 from qbisect.graphs import Topology, attributes
 from qbisect.horizon.config import merged
-from qbisect.horizon.splitting import REMAINDER, SUM
+from qbisect.horizon.rewriting import REMAINDER, SUM, takes_no_int16
 from qbisect.targets.protocol import Group, Result
 from qbisect.twin import Quantizer, Twin, Weight
 
@@ -17,6 +17,7 @@ NO_INT16_INPUT = ("ConvTranspose", "GlobalAveragePool", "MatMul", "Resize")
 NO_INT16_OUTPUT = ("ConvTranspose", "Resize")
 MACS_FOR_A_BYTE = 64  # about how many multiplications take as long as moving one byte
 CPU_SLOWDOWN = 100
+BY_CHANNEL = "Try per_channel: true"
 
 
 def macs(topology: Topology, node: onnx.NodeProto) -> float:
@@ -28,7 +29,7 @@ def macs(topology: Topology, node: onnx.NodeProto) -> float:
 class HbCompile:
     """An int16 tensor moves twice the bytes, and each Conv that reads it runs twice. The unit is one byte's time."""
 
-    file, remedy, sets_ranges = "quant_config.json", "int16", False
+    name, file, remedy, sets_ranges = "hb_compile", "quant_config.json", "int16", False
     most_groups: int | None = None
 
     def groups(self, twin: Twin) -> list[Group]:
@@ -69,22 +70,26 @@ class HbCompile:
         return None
 
     def _cost(self, twin: Twin, quantizer: Quantizer) -> float:
-        topology = twin.topology
-        readers = [node for node, _ in topology.users(quantizer.slot)]
-        return (topology.elements(quantizer.slot) or 1) * (1 + len(readers)) + sum(
-            macs(topology, n) for n in readers
-        ) / MACS_FOR_A_BYTE
+        readers = [node for node, _ in twin.topology.users(quantizer.slot)]
+        moved = (twin.topology.elements(quantizer.slot) or 1) * (1 + len(readers))
+        return moved + sum(self._further_macs(twin, node) for node in readers) / MACS_FOR_A_BYTE
+
+    def _further_macs(self, twin: Twin, reader: onnx.NodeProto) -> float:
+        return macs(twin.topology, reader)
 
 
 class HbMapper(HbCompile):
     """The RDK X5. Its rules are what hb_mapper 1.24 was seen to do; builds are measured in case they fall short."""
 
-    file = "hb_mapper.yaml"
+    name, file = "hb_mapper", "hb_mapper.yaml"
+
+    def __init__(self, rewritable: Collection[str] = ()) -> None:
+        self._rewritable = rewritable  # the Convs that a plan may split, or make dense
 
     def weight_cost(self, twin: Twin, weight: Weight) -> float | None:
         """Its weights stay int8, but a Conv can run twice: with the rounded weights, and with what rounding left."""
         (node, _), *_ = twin.topology.users(weight.slot)
-        if node.op_type != "Conv":
+        if node.name not in self._rewritable:
             return None
         return 4 * (twin.topology.elements(node.output[0]) or 1) + 2 * macs(twin.topology, node) / MACS_FOR_A_BYTE
 
@@ -97,23 +102,30 @@ class HbMapper(HbCompile):
     def _own_refusal(self, twin: Twin, quantizer: Quantizer) -> str | None:
         producer = twin.producer(quantizer)
         if producer and producer.op_type in NO_INT16_OUTPUT:
-            return f"the X5 has no int16 output for {producer.op_type} ({producer.name})"
+            return f"the X5 has no int16 output for {producer.op_type} ({producer.name}). {BY_CHANNEL}"
         if _is_picture(twin, quantizer):
             return "a picture input has 8 bits"
         if len(quantizer.grid.scales) > 1:
             return "it is quantized by channel, and int16 breaks the weights that were rescaled for that"
         users = [node for node, _ in twin.topology.users(quantizer.slot)]
         if users and all(node.op_type in NO_INT16_INPUT for node in users):
-            return f"the X5 has no int16 input for {users[0].op_type} ({users[0].name})"
+            return f"the X5 has no int16 input for {users[0].op_type} ({users[0].name}). {BY_CHANNEL}"
         return None
 
     def _falls_back(self, twin: Twin, quantizer: Quantizer) -> str | None:
         """Unlike a refusal, this comes late, and can leave the tensor's other readers with a wrong scale."""
         for node, _ in twin.topology.users(quantizer.slot):
-            given = attributes(node)
-            if node.op_type == "Conv" and given.get("group", 1) > 1 and max(given.get("strides", [1])) > 1:
-                return f"the compiler sets the input of a depthwise Conv with a stride ({node.name}) back to int8"
+            if takes_no_int16(node) and node.name not in self._rewritable:
+                untried = node.op_type == "Conv" and not self._rewritable
+                cure = "Run with --remedies int16,weights, which makes that Conv dense" if untried else BY_CHANNEL
+                return (
+                    f"{node.name} works by channel with a stride, so the compiler sets its input back to int8. {cure}"
+                )
         return None
+
+    def _further_macs(self, twin: Twin, reader: onnx.NodeProto) -> float:
+        denser = attributes(reader).get("group", 1) if takes_no_int16(reader) else 1
+        return (2 * denser - 1) * macs(twin.topology, reader)
 
 
 class HbMapperCpu(HbMapper):

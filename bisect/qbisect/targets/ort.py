@@ -17,7 +17,7 @@ class Ort:
     The unit is an average quantizer of the model.
     """
 
-    file, remedy, sets_ranges = "ort_overrides.json", "int16", True
+    name, file, remedy, sets_ranges = "ort", "ort_overrides.json", "int16", True
     most_groups: int | None = None
 
     def groups(self, twin: Twin) -> list[Group]:

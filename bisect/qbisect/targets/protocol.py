@@ -19,6 +19,7 @@ class Group:
 
 
 class Target(Protocol):
+    name: str
     file: str
     remedy: str  # the name of what a raised quantizer gets
     sets_ranges: bool
@@ -28,7 +29,7 @@ class Target(Protocol):
         """All that it can raise. Costs are in any one unit."""
 
     def refusal(self, twin: Twin, quantizer: Quantizer) -> str | None:
-        """Why a quantizer is in no group, if it is in none."""
+        """Why a quantizer is in no group, and what else to try, if it is in none."""
 
     def weight_cost(self, twin: Twin, weight: Weight) -> float | None:
         """None if it cannot raise these weights."""
