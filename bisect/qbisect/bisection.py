@@ -41,11 +41,6 @@ class Bisection:
         """The error of each item that was probed alone."""
         return {leaf.items[0]: leaf.error for leaf in self.leaves if len(leaf.items) == 1}
 
-    @property
-    def estimates(self) -> list[float]:
-        """The error of every item. A window that is whole shares its error evenly."""
-        return [leaf.error / len(leaf.items) for leaf in self.leaves for _ in leaf.items]
-
     def resolve(self, quiet_share: float) -> None:
         """Split until the windows that are whole are all among the quietest, which hold this share of the error."""
         while self._split(self._loud(quiet_share)):

@@ -111,7 +111,7 @@ def _join_operands(twin: Twin, site: Site) -> list[str]:
 def _extremes(study: Study, tensors: Sequence[str]) -> dict[str, Range]:
     topology = study.twin.topology
     constants = {name: topology.array(name) for name in tensors if name in topology.constants}
-    seen = study.extremes(set(tensors) - constants.keys(), study.telling)
+    seen = study.extremes(set(tensors) - constants.keys(), study.few())
     return seen | {
         name: (float(values.min(initial=0)), float(values.max(initial=0))) for name, values in constants.items()
     }

@@ -3,8 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 GALLOP = 1.5
 CLOSE_ENOUGH = 0.1  # of the length: finer steps are smaller than the noise between two plans
+NEAR = 2.0  # prefixes within this factor of a length tell of its score
+SECOND_TRIES = 4
 
 
 def bracket(meets: Mapping[int, bool], longest: int) -> tuple[int, int]:
@@ -29,3 +33,18 @@ def shortest(meets: Callable[[int], bool], guess: int, longest: int) -> int:
         else:
             length = int(passed / GALLOP) if failed == 0 else (failed + passed) // 2
         known[length] = meets(length)
+
+
+def reconsidered(scores: Mapping[int, float], measure: Callable[[int], float], goal: float, passed: int) -> int:
+    """A prefix can fail by luck too. So try shorter ones, from where a line through the scores meets the goal."""
+    scores = {length: score for length, score in scores.items() if passed / NEAR <= length <= passed * NEAR}
+    for _ in range(SECOND_TRIES if len(scores) > 2 else 0):
+        slope, level = np.polyfit(np.log(list(scores)), list(scores.values()), 1)
+        untried = (length for length in range(min(scores), passed) if length not in scores)
+        length = next((length for length in untried if level + slope * math.log(length) >= goal), None)
+        if length is None or slope <= 0:
+            break
+        scores[length] = measure(length)
+        if scores[length] >= goal:
+            return length
+    return passed

@@ -139,7 +139,9 @@ class Investigation:
         return Measured(trial, probe, self.study.metric.score(rows), self.study.share(rows))
 
     def _bisect(self) -> None:
-        self.sources = Sources(self.study)
+        twin, remedies = self.study.twin, self.case.job.remedies
+        exact = frozenset(weight.slot for weight in twin.weights if "weights" in remedies)
+        self.sources = Sources(self.study, Plan(twin.promoted, exact))
         if self.own and self.own.trial.integer and self.own.share > EXCESS:
             self.integer, self.units, culprits = bisect_integer(self.study, self.own.trial.integer, self.own.trial.log)
             self.own = replace(self.own, culprits=tuple(culprits))

@@ -15,9 +15,9 @@ import qbisect_workers
 from qbisect.progress import Progress
 from qbisect_workers.blobs import digest, pack, unpack
 from qbisect_workers.builds import Identify
-from qbisect_workers.probes import Measure, Probe, Scorer
+from qbisect_workers.probes import Measure, Probe, Scoring
 from qbisect_workers.runtime import Arrays
-from qbisect_workers.worker import Subject, Task
+from qbisect_workers.worker import Task
 
 T = TypeVar("T")
 TASK_INFERENCES = 32  # small enough to lose, large enough to outweigh its sessions and the float pass
@@ -55,11 +55,9 @@ class Lab:
     def close(self) -> None:
         self._db.close()
 
-    def measure(
-        self, subject: Subject, scorer: Scorer, reference: Probe, probes: Sequence[Probe], samples: Sequence[str]
-    ) -> list[np.ndarray]:
+    def measure(self, scoring: Scoring, probes: Sequence[Probe], samples: Sequence[str]) -> list[np.ndarray]:
         """For each probe, a row for each sample."""
-        setting = _key(subject, scorer, reference)
+        setting = _key(scoring)
         keys = [_key(setting, probe, self._release if probe.needs_toolchain else "") for probe in probes]
         self.work.probes.update(keys)
         lacking = defaultdict(list)  # probes, by the samples that they lack
@@ -67,7 +65,7 @@ class Lab:
             if missing := tuple(sample for sample in dict.fromkeys(samples) if not self._has(key + sample)):
                 lacking[missing].append((key, probe))
         shares = [share for missing, group in lacking.items() for share in self._shares(group, missing)]
-        tasks = [Measure(subject, scorer, reference, tuple(p for _, p in group), some) for group, some in shares]
+        tasks = [Measure(scoring, tuple(p for _, p in group), some) for group, some in shares]
         for index, table in self._run(tasks, [len(group) * len(some) for group, some in shares]):
             group, some = shares[index]
             self._store(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from statistics import median
 
 import numpy as np
 
@@ -67,12 +68,14 @@ class Planner:
         self._look_closer(length)
         tried = {len(self.moves): self.order}  # kept, as looking inside windows changes the order
 
-        def meets(length: int) -> bool:
+        def score(length: int) -> float:
             self._isolate(length)
             tried[length] = self.order[:length]
-            return self.point(tried[length]).score >= goal
+            return self.point(tried[length]).score
 
-        moves = tried[frontier.shortest(meets, length, len(self.moves))]
+        length = frontier.shortest(lambda length: score(length) >= goal, length, len(self.moves))
+        scores = {length: self.point(moves).score for length, moves in tried.items()}
+        moves = tried[frontier.reconsidered(scores, score, goal, length)]
         self.point(moves[: len(moves) // 3])  # so that the frontier shows what much less would buy
         return self._pruned(moves, goal)
 
@@ -99,6 +102,10 @@ class Planner:
 
     def _look_closer(self, length: int) -> None:
         """Spend samples where they can change the plan: on the moves that are nearly in it, or nearly out."""
+        # A whole window may hide one site that holds nearly all of its error.
+        usual_cost = median(move.cost for move in self.moves)
+        self.sources.rounding.expose(self._worths()[length - 1][1] * usual_cost, len(self.sources.raisable))
+        self.sources.probe_shifts(self._worths()[length - 1][1] * self._least_cost)
         worths = self._worths()
         last_in, first_out = worths[length - 1][1], worths[min(length, len(worths) - 1)][1]
         close = [move for move, worth in worths if last_in / CLOSE_CALL < worth < first_out * CLOSE_CALL]

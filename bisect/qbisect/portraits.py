@@ -53,7 +53,7 @@ def histograms(found: Investigation) -> dict[str, dict[str, Any]]:
     """By slot. The bins span the values and the range, so that clipping and an oversized range both show."""
     study = found.study
     grids = {culprit.slot: culprit.grid for culprit in found.culprits if culprit.slot and culprit.grid}
-    glimpses = study.lab.perform([Glimpses(study.subject, s, tuple(grids)) for s in study.telling]) if grids else []
+    glimpses = study.lab.perform([Glimpses(study.subject, s, tuple(grids)) for s in study.few()]) if grids else []
     described = {}
     for slot, grid in grids.items():
         values = np.concatenate([glimpse.get(slot, ()) for glimpse in glimpses], dtype=float)

@@ -13,10 +13,11 @@ from qbisect.metrics.parts import find_parts
 from qbisect.metrics.scoring import Metric, Rows, Scorer
 from qbisect.pair import output_names, showing
 from qbisect.sampling import Split, spaced
+from qbisect.shares import Average, mean_share
 from qbisect.twin import Plan, Twin
 from qbisect_workers.blobs import Catalog, pack
 from qbisect_workers.edits import Edit
-from qbisect_workers.probes import Probe, Simulated, Whole
+from qbisect_workers.probes import Probe, Scoring, Simulated, Whole
 from qbisect_workers.surveys import Channels, Extremes
 from qbisect_workers.worker import Subject
 
@@ -61,31 +62,39 @@ class Study:
         return Whole(self.catalog.add(showing(model, outputs).SerializeToString()), outputs)
 
     def rows(
-        self, probes: Sequence[Probe], samples: Sequence[str] | None = None, reference: Probe = FLOAT
+        self,
+        probes: Sequence[Probe],
+        samples: Sequence[str] | None = None,
+        reference: Probe = FLOAT,
+        beside: Probe | None = None,
     ) -> list[Rows]:
-        """Each probe's statistics, by default on the search's samples."""
-        tables = self.lab.measure(self.subject, self.scorer, reference, probes, samples or self.samples.search)
+        """Each probe's statistics, by default on the search's samples. Its overlap is with the error of `beside`."""
+        scoring = Scoring(self.subject, self.scorer, reference, beside)
+        tables = self.lab.measure(scoring, probes, samples or self.samples.search)
         return [self.scorer.rows(table) for table in tables]
 
     def share(self, rows: Rows) -> float:
         """A model's loss on all search samples, as a share of the quantized model's."""
         return float(self.metric.loss(rows).sum() / (self.metric.loss(self.int8).sum() or 1))
 
-    def errors(self, probes: Sequence[Probe], effort: int = 0) -> list[float]:
-        """The same share, estimated from a few samples. Each counts about equally, however noisy it is."""
+    def few(self, effort: int = 0) -> list[str]:
+        """The samples that a probe runs on."""
+        return [self.samples.search[index] for index in self._by_use[: EFFORTS[effort]]]
+
+    def estimate(self, rows: Rows, average: Average = mean_share) -> float:
+        """The same share, from the rows of a few samples."""
         losses = self.metric.loss(self.int8)
-        chosen = self._by_use[: EFFORTS[effort]]
-        weights = 1 / (losses[chosen] + losses.mean() / 4 + np.finfo(float).tiny)
-        measured = self.rows(probes, [self.samples.search[index] for index in chosen])
-        return [float(self.metric.loss(rows) @ weights / (losses[chosen] @ weights or 1)) for rows in measured]
+        return average(self.metric.loss(rows), losses[self._by_use[: len(rows)]], losses.mean())
+
+    def errors(self, probes: Sequence[Probe], effort: int = 0) -> list[float]:
+        return [self.estimate(rows) for rows in self.rows(probes, self.few(effort))]
 
     def bisect(self, count: int, edits: Callable[[int], Iterable[Edit]]) -> Bisection:
         """Bisect the error that each of some items adds to the float model."""
 
         def probe(windows: Sequence[range], effort: int) -> list[float]:
-            return self.errors(
-                [Simulated(tuple(edit for item in window for edit in edits(item))) for window in windows], effort
-            )
+            probes = [Simulated(tuple(edit for item in window for edit in edits(item))) for window in windows]
+            return self.errors(probes, effort)
 
         return Bisection(count, probe)
 
@@ -97,11 +106,6 @@ class Study:
             name: (min(each[name][0] for each in found).item(), max(each[name][1] for each in found).item())
             for name in found[0]
         }
-
-    @property
-    def telling(self) -> list[str]:
-        """The few samples that most probes run on."""
-        return [self.samples.search[index] for index in self._by_use[: EFFORTS[0]]]
 
     @cached_property
     def _by_use(self) -> np.ndarray:

@@ -17,7 +17,7 @@ Runner = Callable[[str], Outputs]  # from a sample's blob
 
 
 class Scorer(Protocol):
-    def row(self, reference: Outputs, outputs: Outputs) -> np.ndarray: ...
+    def row(self, reference: Outputs, outputs: Outputs, beside: Outputs | None) -> np.ndarray: ...
 
 
 class Probe(Protocol):
@@ -112,19 +112,28 @@ class CompilerError:
 
 
 @dataclass(frozen=True)
-class Measure:
-    """The task that scores some probes on some samples against a reference."""
+class Scoring:
+    """What probes of a subject are compared with, and how."""
 
     subject: Subject
     scorer: Scorer
     reference: Probe
+    beside: Probe | None  # a second variant, whose error a probe's may overlap with
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The task that scores some probes on some samples."""
+
+    scoring: Scoring
     probes: tuple[Probe, ...]
     samples: tuple[str, ...]
 
     @property
     def blobs(self) -> tuple[str, ...]:
-        models = (blob for probe in (self.reference, *self.probes) for blob in probe.blobs)
-        return (self.subject.graph, self.subject.swaps, *models, *self.samples)
+        subject, variants = self.scoring.subject, (self.scoring.reference, self.scoring.beside, *self.probes)
+        models = (blob for probe in variants if probe for blob in probe.blobs)
+        return (subject.graph, subject.swaps, *models, *self.samples)
 
     @property
     def needs_toolchain(self) -> bool:
@@ -132,9 +141,20 @@ class Measure:
 
     def run(self, worker: Worker) -> list[list[np.ndarray]]:
         """Rows by sample, then by probe: in that order each float pass serves every probe, however small the cache."""
-        reference, *runners = [probe.prepare(worker, self.subject) for probe in (self.reference, *self.probes)]
+        scoring = self.scoring
+        reference, *runners = [probe.prepare(worker, scoring.subject) for probe in (scoring.reference, *self.probes)]
         rows = []
         for sample in self.samples:
-            expected = reference(sample)
-            rows.append([self.scorer.row(expected, run(sample)) for run in runners])
+            expected, beside = reference(sample), self._beside(worker, sample)
+            rows.append([scoring.scorer.row(expected, run(sample), beside) for run in runners])
         return rows
+
+    def _beside(self, worker: Worker, sample: str) -> Outputs | None:
+        subject, probe = self.scoring.subject, self.scoring.beside
+        if probe is None:
+            return None
+
+        def run() -> Arrays:
+            return {str(index): output for index, output in enumerate(probe.prepare(worker, subject)(sample))}
+
+        return list(worker.activations((subject, probe, sample), run).values())

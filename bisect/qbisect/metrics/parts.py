@@ -23,17 +23,18 @@ class Part:
     power: float  # in a usual sample
 
     @staticmethod
-    def powers(parts: Sequence["Part"], arrays: Sequence[np.ndarray]) -> list[float]:
+    def products(parts: Sequence["Part"], ones: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> list[float]:
+        """The inner product of two sets of outputs, in each part."""
         axes = {part.output: part.axis for part in parts}
-        by_channel = {output: _channel_powers(arrays[output], axis) for output, axis in axes.items()}
+        by_channel = {output: _by_channel(ones[output], others[output], axis) for output, axis in axes.items()}
         return [sum(by_channel[part.output][start:stop].sum() for start, stop in part.spans) for part in parts]
 
 
-def _channel_powers(array: np.ndarray, axis: int | None) -> np.ndarray:
+def _by_channel(one: np.ndarray, other: np.ndarray, axis: int | None) -> np.ndarray:
     if axis is None:
-        return np.square(array).sum(dtype=float).reshape(1)
-    axes = list(range(array.ndim))
-    return np.einsum(array, axes, array, axes, [axes[axis]]).astype(float)
+        return (one * other).sum(dtype=float).reshape(1)
+    axes = list(range(one.ndim))
+    return np.einsum(one, axes, other, axes, [axes[axis]]).astype(float)
 
 
 def find_parts(

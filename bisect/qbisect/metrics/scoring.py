@@ -25,6 +25,7 @@ class Rows:
 
     noise: np.ndarray  # a column for each part of the outputs
     signal: np.ndarray
+    overlap: np.ndarray  # the inner product of its error and another model's
     tally: np.ndarray  # the metric's own columns
     typical: np.ndarray  # each part's usual signal
 
@@ -32,7 +33,7 @@ class Rows:
         return len(self.noise)
 
     def take(self, samples: Sequence[int] | np.ndarray) -> "Rows":
-        return Rows(self.noise[samples], self.signal[samples], self.tally[samples], self.typical)
+        return Rows(self.noise[samples], self.signal[samples], self.overlap[samples], self.tally[samples], self.typical)
 
     @property
     def parts_db(self) -> np.ndarray:
@@ -60,7 +61,11 @@ class Metric:
 
     def loss(self, rows: Rows) -> np.ndarray:
         """For each sample, a smooth error that steers the search. Independent sources of it add up."""
-        return (rows.noise / rows.typical).sum(axis=1)
+        return self.weigh(rows.noise, rows.typical)
+
+    def weigh(self, powers: np.ndarray, typical: np.ndarray) -> np.ndarray:
+        """For each sample, one power for all parts of the outputs."""
+        return (powers / typical).sum(axis=1)
 
 
 @dataclass(frozen=True)
@@ -70,22 +75,32 @@ class Scorer:
     metric: Metric
     parts: tuple[Part, ...]
 
-    def row(self, reference: Outputs, outputs: Outputs) -> np.ndarray:
+    def row(self, reference: Outputs, outputs: Outputs, beside: Outputs | None = None) -> np.ndarray:
         if not all(np.isfinite(expected).all() for expected in reference):
             raise ModelError(
                 "The float model gives NaN or infinity for a sample. "
                 "Check how the samples are scaled, or end the model before a mask of -inf"
             )
-        # An output that lost its shape, or its numbers, has lost all of its signal.
-        outputs = [
-            output if output.shape == expected.shape and np.isfinite(output).all() else np.zeros_like(expected)
-            for expected, output in zip(reference, outputs, strict=True)
-        ]
-        errors = [output - expected for expected, output in zip(reference, outputs, strict=True)]
-        powers = (Part.powers(self.parts, arrays) for arrays in (errors, reference))
-        return np.concatenate([*powers, self.metric.tally(reference, outputs)], dtype=float)
+        outputs = _sound(reference, outputs)
+        errors = _errors(reference, outputs)
+        noise, signal = (Part.products(self.parts, arrays, arrays) for arrays in (errors, reference))
+        overlap = [0.0] * len(self.parts)
+        if beside:
+            overlap = Part.products(self.parts, errors, _errors(reference, _sound(reference, beside)))
+        return np.concatenate([noise, signal, overlap, self.metric.tally(reference, outputs)], dtype=float)
 
     def rows(self, table: np.ndarray) -> Rows:
-        count = len(self.parts)
-        typical = np.array([part.power or 1.0 for part in self.parts])
-        return Rows(table[:, :count], table[:, count : 2 * count], table[:, 2 * count :], typical)
+        noise, signal, overlap, tally = np.hsplit(table, len(self.parts) * np.arange(1, 4))
+        return Rows(noise, signal, overlap, tally, np.array([part.power or 1.0 for part in self.parts]))
+
+
+def _sound(reference: Outputs, outputs: Outputs) -> Outputs:
+    """An output that lost its shape, or its numbers, has lost all of its signal."""
+    return [
+        output if output.shape == expected.shape and np.isfinite(output).all() else np.zeros_like(expected)
+        for expected, output in zip(reference, outputs, strict=True)
+    ]
+
+
+def _errors(reference: Outputs, outputs: Outputs) -> Outputs:
+    return [output - expected for expected, output in zip(reference, outputs, strict=True)]

@@ -27,8 +27,8 @@ class Sqnr(Metric):
     def score(self, rows: Rows) -> float:
         return float(decibels(rows.signal.sum(), rows.noise.sum()))
 
-    def loss(self, rows: Rows) -> np.ndarray:
-        return rows.noise.sum(axis=1) / rows.typical.sum()
+    def weigh(self, powers: np.ndarray, typical: np.ndarray) -> np.ndarray:
+        return powers.sum(axis=1) / typical.sum()
 
 
 class Cosine(Metric):
@@ -48,3 +48,6 @@ class Cosine(Metric):
 
     def loss(self, rows: Rows) -> np.ndarray:
         return np.maximum(1 - rows.tally[:, 0], 0)
+
+    def weigh(self, powers: np.ndarray, typical: np.ndarray) -> np.ndarray:
+        return Sqnr().weigh(powers, typical)
