@@ -12,8 +12,8 @@ RESAMPLES = 1000
 def resampled(metric: Metric, models: Sequence[Rows]) -> np.ndarray:
     """A bootstrap: a row of scores for each model. Every model gets the same draws, so differences are paired."""
     count = len(models[0])
-    draws = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
-    return np.array([[metric.score(rows.take(draw)) for draw in draws] for rows in models])
+    counts = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    return np.array([metric.scores(rows.pooled(counts)) for rows in models])
 
 
 def interval(values: np.ndarray) -> list[float]:

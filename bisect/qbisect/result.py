@@ -230,11 +230,11 @@ def _trees(found: Investigation) -> Json:
 
 def _worst_samples(found: Investigation) -> list[Json]:
     study, rows = found.study, found.search.rows
-    scores = np.array([study.metric.score(rows["int8"].take([index])) for index in range(len(rows["int8"]))])
-    worst = np.lexsort((-study.metric.loss(rows["int8"]), scores))[:WORST_SAMPLES].tolist()
+    scores = {role: study.metric.scores(rows[role]) for role in ("int8", "plan") if role in rows}
+    worst = np.lexsort((-study.metric.loss(rows["int8"]), scores["int8"]))[:WORST_SAMPLES].tolist()
     return [
         {"sample": study.samples.names[study.samples.search[index]], "basis": found.search.basis}
-        | {role: study.metric.score(rows[role].take([index])) for role in ("int8", "plan") if role in rows}
+        | {role: float(each[index]) for role, each in scores.items()}
         for index in worst
     ]
 

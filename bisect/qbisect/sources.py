@@ -21,6 +21,7 @@ class Sources:
         self._study, twin = study, study.twin
         self.raisable = tuple(site for site in twin.sites if site.raisable)
         self._residue = study.simulated(residue)
+        self._residue_share = study.share(study.rows([self._residue])[0])
         self._windows: dict[range, Rounding] = {}
         self._unshifted: dict[int, Rounding] = {}  # what stays when a site's shift is ended, as a share of its error
         # What 16 bits would remove; what they would leave, which is mostly clipping; and the weights.
@@ -54,8 +55,7 @@ class Sources:
         return gains
 
     def _overlap(self) -> Overlap:
-        (residue,) = self._study.errors([self._residue])
-        return Overlap([*self._windows.values(), *self._unshifted.values()], residue)
+        return Overlap([*self._windows.values(), *self._unshifted.values()], self._residue_share)
 
     def _probe_windows(self, windows: Sequence[range], effort: int) -> list[float]:
         probed = self._probe([[q for at in window for q in self.raisable[at].quantizers] for window in windows], effort)

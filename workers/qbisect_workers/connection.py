@@ -30,6 +30,19 @@ LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+# The raylet must have its two agents. These only wait for it to end, and it waits for no port of theirs.
+IDLE_AGENTS = [
+    *(f"--{agent}_agent_command=sh -c cat" for agent in ("dashboard", "runtime_env")),
+    *(
+        f"--{port}_port=-1"
+        for port in ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
+    ),
+]
+# The raylet's first call on its own object store often comes too early, and it would wait a second for the next.
+QUICK_RETRIES = {
+    "RAY_raylet_client_connect_timeout_milliseconds": "50",
+    "RAY_raylet_client_num_connect_attempts": "400",
+}
 WORKER_ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
 
 
@@ -43,7 +56,7 @@ def private_environment(home: Path) -> dict[str, str]:
     # Packages from `pip install --user` lie under the real HOME.
     folders = {"HOME": str(home), "TMPDIR": str(home), "PYTHONUSERBASE": site.getuserbase()}
     # Ray lowers its workers' priority, and any other busy program then all but stops them.
-    return LOOPBACK_ONLY | WORKER_ENVIRONMENT | folders | {"RAY_worker_niceness": "0"}
+    return LOOPBACK_ONLY | WORKER_ENVIRONMENT | folders | {"RAY_worker_niceness": "0"} | QUICK_RETRIES
 
 
 def callers_ray() -> str | None:
@@ -72,24 +85,43 @@ def private_ray(cpus: int, resources: Mapping[str, float]) -> Iterator[None]:
         stack.enter_context(FileLock(home / "lock"))
         stack.enter_context(mock.patch.dict(os.environ, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}))
         with mock.patch.dict(os.environ, private_environment(home)):
-            import ray
             from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
             # Ray remembers the first token that a process reads, and ours is for this Ray alone.
             AuthenticationTokenLoader.instance().reset_cache()
             stack.callback(AuthenticationTokenLoader.instance().reset_cache)
 
-            stack.callback(ray.shutdown, wait_for_processes=True)
-            init_ray(
-                "local",
-                num_cpus=cpus,
-                num_gpus=0,
-                resources=dict(resources),
-                object_store_memory=OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                _temp_dir=str(home),
-            )
+            stack.callback(_stop_at_once)
+            _start_lean(num_cpus=cpus, num_gpus=0, resources=dict(resources), _temp_dir=str(home))
         yield
+
+
+def _start_lean(**options: Any) -> None:
+    """Without the processes that only a shared cluster needs, which take most of Ray's time to start."""
+    from ray._private import node, services
+
+    def without_agents(command: list[str], kind: str, start: Any = services.start_ray_process, **rest: Any) -> Any:
+        return start(command + IDLE_AGENTS if kind == "raylet" else command, kind, **rest)
+
+    unused = dict.fromkeys(("start_monitor", "start_api_server", "start_log_monitor"), mock.DEFAULT)
+    with (
+        mock.patch.multiple(node.Node, **unused),
+        mock.patch.object(services, "start_ray_process", without_agents),
+        mock.patch("ray._private.utils.get_dashboard_dependency_error"),  # it imports them all
+    ):
+        # No agent would set up a runtime environment, so none is taken over from a hook or a surrounding job.
+        os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
+        init_ray("local", object_store_memory=OBJECT_STORE_BYTES, _skip_env_hook=True, **options)
+
+
+def _stop_at_once() -> None:
+    """Its processes hold nothing worth a graceful end."""
+    import ray
+    from ray._private.node import Node
+
+    kill = Node.kill_all_processes
+    with mock.patch.object(Node, "kill_all_processes", lambda node, **_: kill(node, check_alive=False, wait=True)):
+        ray.shutdown()
 
 
 @contextmanager

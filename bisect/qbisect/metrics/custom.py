@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
+
 from qbisect.errors import InputError
 from qbisect.metrics.scoring import Metric, Rows
 from qbisect_workers.probes import Outputs
@@ -59,8 +61,8 @@ class Custom(Metric):
             )
         return [value]
 
-    def score(self, rows: Rows) -> float:
-        return float(rows.tally.mean())
+    def scores(self, rows: Rows) -> np.ndarray:
+        return rows.tally[:, 0]
 
 
 @cache

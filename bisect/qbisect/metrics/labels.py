@@ -14,9 +14,9 @@ class Agreement(Metric):
 
     healthy, broken = 0.98, 0.5
 
-    def score(self, rows: Rows) -> float:
-        agreed, possible = rows.tally[:, :2].sum(axis=0)
-        return float(agreed / possible) if possible else 1.0
+    def scores(self, rows: Rows) -> np.ndarray:
+        agreed, possible = rows.tally[:, :2].T
+        return np.divide(agreed, possible, out=np.ones(len(rows)), where=possible > 0)
 
     def check_rows(self, rows: Rows) -> None:
         if not rows.tally[:, 1].any():

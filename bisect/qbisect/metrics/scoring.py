@@ -32,8 +32,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.noise)
 
-    def take(self, samples: Sequence[int] | np.ndarray) -> "Rows":
-        return Rows(self.noise[samples], self.signal[samples], self.overlap[samples], self.tally[samples], self.typical)
+    def pooled(self, counts: np.ndarray) -> "Rows":
+        """A row of means for each row of `counts`, which says how often each sample is drawn."""
+        tables = (self.noise, self.signal, self.overlap, self.tally)
+        noise, signal, overlap, tally = (counts @ table / len(self) for table in tables)
+        return Rows(noise, signal, overlap, tally, self.typical)
 
     @property
     def parts_db(self) -> np.ndarray:
@@ -56,8 +59,12 @@ class Metric:
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
         return ()
 
-    def score(self, rows: Rows) -> float:
+    def scores(self, rows: Rows) -> np.ndarray:
+        """Of each row."""
         raise NotImplementedError
+
+    def score(self, rows: Rows) -> float:
+        return self.scores(rows.pooled(np.ones((1, len(rows))))).item()
 
     def loss(self, rows: Rows) -> np.ndarray:
         """For each sample, a smooth error that steers the search. Independent sources of it add up."""

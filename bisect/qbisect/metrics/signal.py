@@ -15,8 +15,8 @@ class Auto(Metric):
 
     name, unit, broken = "auto", "dB", BROKEN_DB
 
-    def score(self, rows: Rows) -> float:
-        return float(rows.parts_db.min())
+    def scores(self, rows: Rows) -> np.ndarray:
+        return decibels(rows.signal, rows.noise).min(axis=1)
 
 
 class Sqnr(Metric):
@@ -24,8 +24,8 @@ class Sqnr(Metric):
 
     name, unit, broken = "sqnr", "dB", BROKEN_DB
 
-    def score(self, rows: Rows) -> float:
-        return float(decibels(rows.signal.sum(), rows.noise.sum()))
+    def scores(self, rows: Rows) -> np.ndarray:
+        return decibels(rows.signal.sum(axis=1), rows.noise.sum(axis=1))
 
     def weigh(self, powers: np.ndarray, typical: np.ndarray) -> np.ndarray:
         return powers.sum(axis=1) / typical.sum()
@@ -43,8 +43,8 @@ class Cosine(Metric):
         norms = np.linalg.norm(expected) * np.linalg.norm(got)
         return [expected @ got / norms if norms else float(np.array_equal(expected, got))]
 
-    def score(self, rows: Rows) -> float:
-        return float(rows.tally.mean())
+    def scores(self, rows: Rows) -> np.ndarray:
+        return rows.tally[:, 0]
 
     def loss(self, rows: Rows) -> np.ndarray:
         return np.maximum(1 - rows.tally[:, 0], 0)
