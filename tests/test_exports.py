@@ -19,8 +19,7 @@ from qbisect.mixed import mixed_model
 from qbisect.pair import load_pair
 from qbisect.twin import Alignment, Plan
 from qbisect_workers.runtime import OrtSession
-from qbisect_workers.simulator import Simulator
-from test_models import DOCS, outputs_of, sqnr_db
+from test_models import DOCS, outputs_of, run_and_simulate, sqnr_db
 
 EXPORTS = Path(__file__).parent / "fixtures" / "exports"
 ALIGNMENTS = {
@@ -58,12 +57,7 @@ def promise(result):
 def test_a_twin_is_the_float_model_without_its_edits_and_the_export_with_them(tmp_path, name):
     twins = export(tmp_path, name)
     twin = load_pair(twins.float_model, twins.quantized_model).twin
-    simulator = Simulator(twin.graph, twin.swaps)
-    exact, real = (outputs_of(path, twins.feeds) for path in (twins.float_model, twins.quantized_model))
-    plain, edited = (
-        np.stack([simulator.run(simulator.place(edits), simulator.float_pass(feed))[0] for feed in twins.feeds])
-        for edits in ((), twin.edits())
-    )
+    exact, real, plain, edited = run_and_simulate(twins, twin)
     assert twin.alignment == ALIGNMENTS[name]
     assert {weight.node for weight in twin.weights} == LAYERS
     assert sqnr_db(exact, plain) > (48 if name in EQUALISED else 100)  # equalised weights are only estimated

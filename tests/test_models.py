@@ -52,6 +52,17 @@ def folded(tmp_path, model):
     return onnx.load(tmp_path / "folded.onnx")
 
 
+def run_and_simulate(twins, twin):
+    """The outputs of both files, and of the twin without and with its edits."""
+    simulator = Simulator(twin.graph, twin.swaps)
+    exact, real = (outputs_of(path, twins.feeds) for path in (twins.float_model, twins.quantized_model))
+    plain, edited = (
+        np.stack([simulator.run(simulator.place(edits), simulator.float_pass(feed))[0] for feed in twins.feeds])
+        for edits in ((), twin.edits())
+    )
+    return exact, real, plain, edited
+
+
 def worst(twins, **options):
     result = run_inline(**twins.options(**options))
     return result["verdict"], result["culprits"][0]["node"]
@@ -62,12 +73,7 @@ def test_a_twin_is_the_float_model_without_its_edits_and_the_quantized_one_with_
     """The float model is the export, with the BatchNorms that the quantizer folded and the Relus that it deleted."""
     twins = make_twins(tmp_path, residual(), quantized_from=folded(tmp_path, residual()), **QUANTIZERS[style])
     twin = load_pair(twins.float_model, twins.quantized_model).twin
-    simulator = Simulator(twin.graph, twin.swaps)
-    exact, real = (outputs_of(path, twins.feeds) for path in (twins.float_model, twins.quantized_model))
-    plain, edited = (
-        np.stack([simulator.run(simulator.place(edits), simulator.float_pass(feed))[0] for feed in twins.feeds])
-        for edits in ((), twin.edits())
-    )
+    exact, real, plain, edited = run_and_simulate(twins, twin)
     assert twin.alignment.weights_found == twin.alignment.weights == 5
     assert sqnr_db(exact, plain) > 100
     assert abs(sqnr_db(exact, edited) - sqnr_db(exact, real)) < 0.2

@@ -1,13 +1,25 @@
 """Plant a fault, and demand the answer."""
 
+from contextlib import closing
+from itertools import product
+
 import numpy as np
 import onnx
 import pytest
 
-from jobs import run_inline
+from jobs import InlinePool, run_inline
 from models import Net, chain, change, make_twins, residual
 from qbisect import frontier
 from qbisect.bisection import Bisection
+from qbisect.case import open_case
+from qbisect.job import make_job
+from qbisect.lab import TASK_INFERENCES, Lab, share_out
+from qbisect.overlap import Overlap, Rounding
+from qbisect.progress import Progress
+from qbisect.shares import mean_share, typical_share
+from qbisect.sources import Sources
+from qbisect.study import Study
+from qbisect.twin import Plan
 
 LAYERS = 160
 
@@ -142,6 +154,29 @@ def test_a_shift_between_two_grids_is_ended_by_raising_the_add_alone(tmp_path):
     assert {override["node"] for override in result["overrides"]} - {"GlobalAveragePool_4"} == {"shift"}
 
 
+def test_of_two_equal_shifts_the_one_that_adds_to_the_weights_error_gains_more(tmp_path):
+    def gains(lost):
+        """Weights of this size round to zero, which moves every output one way."""
+        net, eye = Net(x=[1, 8, 32, 32]), np.eye(8).reshape(8, 8, 1, 1)
+        positive, *others = (net("Relu", net("Conv", "x", eye)) for _ in range(3))
+        up, down = (
+            net("GlobalAveragePool", net("Add", net("Mul", own, 2.0), -(60 + side) * 2 / 255, name=name))
+            for own, name, side in zip(others, ("up", "down"), (0.4, -0.4), strict=True)
+        )
+        weighted = net("GlobalAveragePool", net("Conv", positive, eye + lost * (1 - eye)))
+        folder = tmp_path / str(lost)
+        case = open_case(make_job(make_twins(folder, net.model(net("Add", net("Add", up, down), weighted))).options()))
+        with closing(Lab(InlinePool(case.catalog, folder / "shelf"), folder / "store", Progress())) as lab:
+            twin = case.pair.twin
+            sources = Sources(Study(lab, case.catalog, twin, case.samples, case.metric), Plan(twin.promoted))
+            sources.rounding.resolve(0)
+            sources.probe_shifts(0)
+            return {twin.by_slot[slot].node: gain for slot, gain in sources.gains().items()}
+
+    raising, lowering = gains(-0.003), gains(0.003)
+    assert raising["up"] > 3 * raising["down"] and lowering["down"] > 3 * lowering["up"]
+
+
 def test_a_goal_beyond_all_int16_still_gets_culprits_and_a_plan(tmp_path):
     twins = make_twins(tmp_path, chain(12))
     twins.rescale("layer_3_out", 40)
@@ -219,6 +254,40 @@ def test_bisection_needs_few_more_probes_for_ten_times_the_items():
 @pytest.mark.parametrize("guess", [1, 7, 30, 100])
 def test_the_frontier_finds_the_shortest_passing_prefix_from_any_guess(guess):
     assert 30 <= frontier.shortest(lambda length: length >= 30, guess, 100) <= 33
+
+
+def test_the_frontier_looks_past_an_unlucky_prefix():
+    def score(length):
+        return np.log(length) - (0.2 if length == 55 else 0)
+
+    scores = {length: score(length) for length in (30, 40, 55, 66, 90)}
+    assert 50 <= frontier.reconsidered(scores, score, np.log(50), 66) <= 54
+
+
+def test_one_tipped_output_hardly_moves_a_share_and_a_fault_in_one_sample_does():
+    whole, small = np.ones(4), np.full(4, 0.001)
+    assert typical_share(small, whole, 1) == pytest.approx(0.001)
+    tipped = small + np.eye(4)[0] / 10
+    assert typical_share(tipped, whole, 1) < mean_share(tipped, whole, 1) / 5
+    assert typical_share(np.array([99.0, 0, 0, 0]), np.array([100.0, 1, 1, 1]), 26) > 0.4
+
+
+def test_cosines_count_only_where_they_are_beyond_chance():
+    chance = [Rounding(0.01, cosines) for cosines in np.random.default_rng(0).normal(0, 0.3, (100, 4))]
+    assert {Overlap(chance, 0.2).harm(rounding) for rounding in chance} == {0.01}
+    steady = [Rounding(0.01, each.cosines / 10 + (-1) ** at * 0.3) for at, each in enumerate(chance)]
+    worsening, offsetting = map(Overlap(steady, 0.2).harm, steady[:2])
+    assert offsetting < 0.001 and worsening > 0.02
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 7, 64])
+@pytest.mark.parametrize(("probes", "samples"), [(1, 1), (1, 200), (3, 24), (5, 4), (41, 4)])
+def test_tasks_hold_each_inference_once_and_occupy_the_workers(workers, probes, samples):
+    tasks = list(share_out(range(probes), range(samples), workers))
+    inferences = [(probe, sample) for some, these in tasks for probe in some for sample in these]
+    assert sorted(inferences) == list(product(range(probes), range(samples)))
+    assert len(tasks) >= min(workers, probes * samples)
+    assert max(len(some) * len(these) for some, these in tasks) < 2 * TASK_INFERENCES
 
 
 def test_the_frontier_does_not_trust_a_lucky_prefix():

@@ -1,5 +1,6 @@
 """The one gate for all work on the workers. Each result is stored under a hash of all that it depends on."""
 
+import math
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -64,7 +65,7 @@ class Lab:
         for key, probe in dict(zip(keys, probes, strict=True)).items():
             if missing := tuple(sample for sample in dict.fromkeys(samples) if not self._has(key + sample)):
                 lacking[missing].append((key, probe))
-        shares = [share for missing, group in lacking.items() for share in self._shares(group, missing)]
+        shares = [share for missing, group in lacking.items() for share in share_out(group, missing, self.pool.size)]
         tasks = [Measure(scoring, tuple(p for _, p in group), some) for group, some in shares]
         for index, table in self._run(tasks, [len(group) * len(some) for group, some in shares]):
             group, some = shares[index]
@@ -87,17 +88,6 @@ class Lab:
     def _release(self) -> str:
         """Of the toolchain, so that another one reuses neither builds nor what its runtime measured."""
         return next(self.pool.run([Identify()])).result
-
-    def _shares(self, probes: Sequence[T], samples: Sequence[str]) -> Iterator[tuple[Sequence[T], tuple[str, ...]]]:
-        """Split by probes first, as a worker must build a probe's sessions, and by samples if that leaves too few."""
-        wanted = max(TASKS_FOR_A_WORKER * self.pool.size, len(probes) * len(samples) // TASK_INFERENCES)
-        by_probes = min(len(probes), wanted)
-        by_samples = min(len(samples), max(-(-self.pool.size // by_probes), wanted // by_probes // 2))
-        if self.pool.size > 1 and by_probes < 2 * self.pool.size and by_probes % self.pool.size:
-            by_samples = min(len(samples), max(by_samples, self.pool.size))
-        for first in range(by_probes):
-            for start in range(by_samples):
-                yield probes[first::by_probes], tuple(samples[start::by_samples])
 
     def _run(self, tasks: Sequence[Task], inferences: Sequence[int], effort: int = 1) -> Iterator[tuple[int, Any]]:
         if tasks:
@@ -122,6 +112,22 @@ class Lab:
     def _store(self, entries: Iterable[tuple[str, bytes]]) -> None:
         with self._db:
             self._db.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", entries)
+
+
+def share_out(
+    probes: Sequence[T], samples: Sequence[str], workers: int
+) -> Iterator[tuple[Sequence[T], tuple[str, ...]]]:
+    """Tasks that shrink toward the end, so that all workers finish together.
+
+    Whoever runs a probe must build its sessions, so only those that do not go round are split by samples.
+    """
+    dealt, start = len(probes) - len(probes) % workers, 0
+    while start < len(probes):
+        count = max(min(TASK_INFERENCES // len(samples), (dealt - start) // (TASKS_FOR_A_WORKER * workers)), 1)
+        ways = 1 if start < dealt else min(math.ceil(workers / (len(probes) - dealt)), len(samples))
+        ways = max(ways, len(samples) // TASK_INFERENCES)
+        yield from ((probes[start : start + count], tuple(samples[first::ways])) for first in range(ways))
+        start += count
 
 
 def _key(*parts: object) -> str:

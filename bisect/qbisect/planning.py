@@ -40,14 +40,15 @@ class Planner:
         self._least_cost = min((move.cost for move in moves), default=0)
         self.int8 = self.point([])
         self.ceiling = self.point(moves)
-        self.floor = study.share(self.rows(moves))  # the share of the int8 error that all moves leave
+        self._ceiling_rows = self.rows(moves)
+        self.floor = study.share(self._ceiling_rows)  # the share of the int8 error that all moves leave
 
     @property
     def order(self) -> list[Move]:
         return [move for move, _ in ranked(self.moves, self.sources)]
 
     def rows(self, moves: Sequence[Move]) -> Rows:
-        return self.study.rows([self.study.simulated(plan_of(moves))])[0]
+        return self._rows_of([moves])[0]
 
     def point(self, moves: Sequence[Move]) -> Point:
         key = frozenset(moves)
@@ -116,10 +117,18 @@ class Planner:
         """Drop what the goal is clearly met without. Probes cannot see that, as each is blind to the other errors."""
         doubtful = moves[:-1] if len(moves) <= PRUNING_TRIES else moves[len(moves) // 3 :]
         tries = min(PRUNING_TRIES, len(doubtful))
-        for first in range(tries):
-            rest = [move for move in moves if move not in doubtful[first::tries]]
-            # Paired with the ceiling, as the goal is: samples that are hard for one model are hard for both.
-            scores, ceilings = resampled(self.study.metric, [self.rows(rest), self.rows(self.moves)])
-            if np.quantile(scores - ceilings, 1 - PRUNING_CONFIDENCE) >= goal - self.ceiling.score:
+        drops = [doubtful[first::tries] for first in range(tries)]
+        alone = self._rows_of([[move for move in moves if move not in drop] for drop in drops])
+        for drop, rows in zip(drops, alone, strict=True):
+            rest = [move for move in moves if move not in drop]
+            if self._clearly_meets(rows, goal) and self._clearly_meets(self.rows(rest), goal):
                 moves = rest
         return self.point(moves)
+
+    def _clearly_meets(self, rows: Rows, goal: float) -> bool:
+        """Paired with the ceiling, as the goal is: samples that are hard for one model are hard for both."""
+        scores, ceilings = resampled(self.study.metric, [rows, self._ceiling_rows])
+        return bool(np.quantile(scores - ceilings, 1 - PRUNING_CONFIDENCE) >= goal - self.ceiling.score)
+
+    def _rows_of(self, plans: Sequence[Sequence[Move]]) -> list[Rows]:
+        return self.study.rows([self.study.simulated(plan_of(moves)) for moves in plans])

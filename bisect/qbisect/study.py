@@ -101,11 +101,11 @@ class Study:
     def extremes(self, tensors: Iterable[str], samples: Sequence[str]) -> dict[str, tuple[float, float]]:
         """The lowest and the highest float value of each tensor."""
         names = tuple(sorted(set(tensors)))
-        found = self.lab.perform([Extremes(self.subject, sample, names) for sample in samples]) if names else [{}]
-        return {
-            name: (min(each[name][0] for each in found).item(), max(each[name][1] for each in found).item())
-            for name in found[0]
-        }
+        if not names:
+            return {}
+        surveys = self.lab.perform([Extremes(self.subject, sample, names) for sample in samples])
+        lows, highs = np.stack([survey["extremes"] for survey in surveys]).T
+        return {name: (low.min().item(), high.max().item()) for name, low, high in zip(names, lows, highs, strict=True)}
 
     @cached_property
     def _by_use(self) -> np.ndarray:

@@ -17,17 +17,13 @@ from rich.text import Text
 
 from qbisect.outputs import next_steps
 from qbisect.progress import Progress, Status
+from qbisect.wording import BASES, figure
 
 PROGRESS_MARK = "progress: "  # starts each line that stands in for the bar in a log
 LOG_EVERY_S = 5
 SHOWN_CULPRITS, SHOWN_OVERRIDES = 5, 8
 COLOURS = {"healthy": "green", "fixed": "green", "out_of_reach": "red", "not_quantization": "yellow"}
 MODELS = {"int8": "as given", "plan": "with the plan", "all_int16": "all int16", "best": "best there is"}
-BASES = {
-    "simulated": "simulated",
-    "onnxruntime": "measured on onnxruntime",
-    "compiled": "measured on the compiled model",
-}
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -97,28 +93,17 @@ def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]])
         yield from (plain(f"\n{title}", "bold"), table)
 
 
-def _figure(result: dict[str, Any], value: float) -> str:
-    return f"{value:.1f}" if result["metric"]["unit"] else f"{value:#.4g}"
-
-
 def _scores(result: dict[str, Any]) -> Iterator[Text | Table]:
     scores = [score for score in result["scores"] if score["samples"] == "holdout"]
+    name, unit = result["metric"]["name"], result["metric"]["unit"]
     rows = [
-        (
-            MODELS[score["model"]],
-            _figure(result, score["value"]),
-            " to ".join(_figure(result, end) for end in score["interval"]),
-        )
-        for score in scores
+        (MODELS[s["model"]], figure(s["value"], unit), " to ".join(figure(end, unit) for end in s["interval"]))
+        for s in scores
     ]
     if closed := result["gap_closed"]:
         rows.append(("gap closed", f"{closed['value']:.0%}", " to ".join(f"{end:.0%}" for end in closed["interval"])))
     title = f"On {scores[0]['count']} held-out samples, {BASES[scores[0]['basis']]}"
-    return _table(
-        title,
-        ["model", " ".join(filter(None, (result["metric"]["name"], result["metric"]["unit"]))), "95% interval"],
-        rows,
-    )
+    return _table(title, ["model", name, "95% interval"], rows)
 
 
 def _builds(result: dict[str, Any]) -> Iterator[Text | Table]:

@@ -9,6 +9,7 @@ from qbisect.errors import listing
 from qbisect.horizon.rewriting import REWRITTEN_MODEL
 from qbisect.intervals import interval, resampled
 from qbisect.investigation import Investigation
+from qbisect.wording import figure, span
 
 NO_GAIN = 0.8  # of the loss left: under 1 dB
 DOMINANT = 0.5
@@ -107,7 +108,7 @@ def remedy(found: Investigation, culprit: Culprit) -> str:
         how = "Quantize these weights by channel, or run" if by_tensor else "Run"
         return f"int16 activations do not help. {how} with --remedies int16,weights."
     assert culprit.grid and culprit.seen and culprit.slot
-    bounds, seen = _span(culprit.grid.bounds), _span(culprit.seen)
+    bounds, seen = span(culprit.grid.bounds), span(culprit.seen)
     if culprit.cause == "clipping":
         how = (
             "Run with --remedies int16,range"
@@ -124,9 +125,7 @@ def remedy(found: Investigation, culprit: Culprit) -> str:
         raised = "Run its nodes on the CPU" if target.remedy == "cpu" else "Raise it to int16"
     if culprit.cause == "shared_scale":
         widest = sorted(culprit.operands, key=lambda name: -np.ptp(culprit.operands[name]))
-        shared = listing(
-            (f"{name} ({_span(culprit.operands[name])})" for name in (widest[0], *reversed(widest[1:]))), 4
-        )
+        shared = listing((f"{name} ({span(culprit.operands[name])})" for name in (widest[0], *reversed(widest[1:]))), 4)
         return f"One scale serves {shared}. {raised}, or cut the graph before this node and join them in float."
     if np.ptp(culprit.grid.bounds) > OVERSIZED * np.ptp(culprit.seen):
         return f"{raised}, or calibrate it again: its range is {bounds}, for values of {seen}."
@@ -187,8 +186,4 @@ def _shown(found: Investigation, role: str) -> str:
 
 
 def _figure(found: Investigation, value: float) -> str:
-    return f"{value:.1f} dB" if found.study.metric.unit else f"{value:#.4g}"
-
-
-def _span(bounds: tuple[float, float]) -> str:
-    return f"{bounds[0]:.3g} to {bounds[1]:.3g}"
+    return figure(value, found.study.metric.unit)

@@ -142,17 +142,18 @@ class Measure:
     def run(self, worker: Worker) -> list[list[np.ndarray]]:
         """Rows by sample, then by probe: in that order each float pass serves every probe, however small the cache."""
         scoring = self.scoring
-        reference, *runners = [probe.prepare(worker, scoring.subject) for probe in (scoring.reference, *self.probes)]
-        rows = []
-        for sample in self.samples:
-            expected, beside = reference(sample), self._beside(worker, sample)
-            rows.append([scoring.scorer.row(expected, run(sample), beside) for run in runners])
-        return rows
+        runners = [probe.prepare(worker, scoring.subject) for probe in self.probes]
+        rows = {}
+        # Cached samples first, before the others push them out.
+        for sample in sorted(self.samples, key=lambda sample: not worker.has_floats(scoring.subject, sample)):
+            expected = self._kept(worker, scoring.reference, sample)
+            beside = self._kept(worker, scoring.beside, sample) if scoring.beside else None
+            rows[sample] = [scoring.scorer.row(expected, run(sample), beside) for run in runners]
+        return [rows[sample] for sample in self.samples]
 
-    def _beside(self, worker: Worker, sample: str) -> Outputs | None:
-        subject, probe = self.scoring.subject, self.scoring.beside
-        if probe is None:
-            return None
+    def _kept(self, worker: Worker, probe: Probe, sample: str) -> Outputs:
+        """Outputs that many tasks need."""
+        subject = self.scoring.subject
 
         def run() -> Arrays:
             return {str(index): output for index, output in enumerate(probe.prepare(worker, subject)(sample))}

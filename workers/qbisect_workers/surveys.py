@@ -49,17 +49,14 @@ class Channels(Survey):
 
 @dataclass(frozen=True)
 class Extremes(Survey):
-    """For each tensor, its lowest and its highest value."""
+    """A row for each tensor: its lowest and its highest value."""
 
     tensors: tuple[str, ...]
 
     def run(self, worker: Worker) -> Arrays:
         traced = worker.simulator(self.subject).trace({}, worker.arrays(self.sample), set(self.tensors))
-        return {
-            name: np.array([array.min(), array.max()] if array.size else [0, 0], float)
-            for arrays in traced
-            for name, array in arrays.items()
-        }
+        found = {name: (array.min(), array.max()) for arrays in traced for name, array in arrays.items() if array.size}
+        return {"extremes": np.array([found.get(name, (0, 0)) for name in self.tensors], float)}
 
 
 @dataclass(frozen=True)

@@ -66,5 +66,8 @@ class Worker:
     def activations(self, key: object, make: Callable[[], Arrays]) -> Arrays:
         return self._activations.get(key, make, lambda arrays: sum(array.nbytes for array in arrays.values()))
 
+    def has_floats(self, subject: Subject, sample: str) -> bool:
+        return (subject, sample) in self._activations
+
     def floats(self, subject: Subject, sample: str) -> Arrays:
         return self.activations((subject, sample), lambda: self.simulator(subject).float_pass(self.arrays(sample)))

@@ -8,8 +8,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from qbisect import wording
 from qbisect.outputs import next_steps
-from qbisect.report import charts, wording
+from qbisect.report import charts
 
 
 def render_report(result: dict[str, Any], config_name: str, config_text: str) -> str:

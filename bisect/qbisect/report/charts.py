@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from qbisect.report.svg import Axis, plot, polyline, tag
-from qbisect.report.wording import MODELS, figure, percent, span
+from qbisect.wording import MODELS, figure, percent, span
 
 MOST_COLUMNS = 250  # along the graph
 CEILING_DB = 60  # an exact tensor would squeeze all the others into a corner

@@ -1,4 +1,6 @@
-"""The result's keys and numbers as the page says them."""
+"""The result's keys and numbers as the page, the terminal and the verdict say them."""
+
+from collections.abc import Sequence
 
 VERDICTS = {
     "healthy": "Healthy",
@@ -21,12 +23,12 @@ def number(value: float | None, form: str = ".1f", per: float = 1) -> str:
 
 def figure(value: float | None, unit: str) -> str:
     """A value of the run's metric."""
-    return f"{value:.1f} {unit}" if unit and value is not None else number(value, ".4g")
+    return f"{value:.1f} {unit}" if unit and value is not None else number(value, "#.4g")
 
 
 def percent(share: float | None) -> str:
     return "<0.1%" if share and 0 < share < 0.001 else number(share, ".1%")
 
 
-def span(bounds: list[float]) -> str:
+def span(bounds: Sequence[float]) -> str:
     return f"{bounds[0]:.3g} to {bounds[1]:.3g}"
