@@ -230,7 +230,7 @@ def test_rewritten_convs_compute_the_same_from_weights_that_int8_holds(build):
     split = rewriter.model(Rewrite(split=("Conv_1", "Conv_4"), dense=("Conv_1",)))
     assert sqnr_db(*(OrtSession(model).run(sample)["Conv_8_out"] for model in (original, split))) > 100
     assert [node.name for node in split.graph.node if attributes(node).get("group", 1) > 1] == ["Conv_5"]
-    rounded = onnx.numpy_helper.to_array(next(t for t in split.graph.initializer if t.name == "Conv_4/weights"))
+    rounded = onnx.numpy_helper.to_array(next(t for t in split.graph.initializer if t.name == "Conv_4/output/weights"))
     codes = 127 * rounded / np.abs(rounded).max(axis=(1, 2, 3), keepdims=True)
     np.testing.assert_allclose(codes, np.round(codes), atol=1e-3)
 
@@ -293,3 +293,23 @@ def test_raised_weights_come_with_the_rewritten_float_model(build):
     }
     assert split and {f"{node}/remainder" for node in split} <= nodes
     assert {f"{node}/sum" for node in split} <= config["model_parameters"]["node_info"].keys()
+    assert qbisect("emit", folder.parent / "out", "--target", "hb_mapper").returncode == 0
+    assert emitted(folder) == config
+    assert "only the plan's int16" in qbisect("emit", folder.parent / "out", "--target", "hb_compile").stdout
+    assert "/sum" not in (folder.parent / "out/quant_config.json").read_text()
+
+
+def test_a_run_does_not_write_over_the_rewritten_model_that_its_config_builds(build):
+    folder = build("uneven")
+    shutil.copy(folder / "tiny.onnx", folder / "float_split.onnx")
+    edit_config(folder, ("tiny.onnx", "float_split.onnx"))
+    done = qbisect("run", "--hb-config", folder / "model.yaml", "-o", folder)
+    assert done.returncode == 2 and "write over its own input" in done.stderr
+
+
+def test_a_failed_build_is_tried_again_when_the_run_resumes(build, toolchain, monkeypatch):
+    folder = build("two_pictures")
+    with monkeypatch.context() as patch:
+        patch.setattr(Toolchain, "build", lambda *_: {"build.log": b"ERROR No space left on device"})
+        assert "No space left" in run_on(folder, toolchain=toolchain, builds=1)["builds"][-1]["objection"]
+    assert run_on(folder, toolchain=toolchain, builds=1)["builds"][-1]["latency_us"]

@@ -6,7 +6,7 @@ from models import Net, chain, make_twins
 from qbisect import InputError
 from qbisect.metrics import metric_named
 from qbisect.metrics.parts import find_parts
-from qbisect.metrics.scoring import Scorer
+from qbisect.metrics.scoring import Rows, Scorer
 
 RANDOM = np.random.default_rng(0)
 
@@ -98,3 +98,10 @@ def test_a_task_metric_with_nothing_to_find_is_refused(tmp_path):
     twins = make_twins(tmp_path, net.model(net("Sigmoid", net("Sub", net.conv("x", channels=(8, 1)), 9.0))))
     with pytest.raises(InputError, match="finds nothing in these samples"):
         run_inline(**twins.options(metric="mask"))
+
+
+@pytest.mark.parametrize("samples", [12, 24, 48])
+def test_a_score_exactly_at_a_goal_meets_it(samples):
+    tally, none = np.zeros((samples, 2)), np.zeros((samples, 1))
+    tally[0] = 49, 50
+    assert metric_named("top1").score(Rows(none, none, none, tally, np.ones(1))) == 0.98

@@ -273,9 +273,9 @@ def test_one_tipped_output_hardly_moves_a_share_and_a_fault_in_one_sample_does()
 
 
 def test_cosines_count_only_where_they_are_beyond_chance():
-    chance = [Rounding(0.01, cosines) for cosines in np.random.default_rng(0).normal(0, 0.3, (100, 4))]
+    chance = [Rounding(0.01, 0.01, cosines) for cosines in np.random.default_rng(0).normal(0, 0.3, (100, 4))]
     assert {Overlap(chance, 0.2).harm(rounding) for rounding in chance} == {0.01}
-    steady = [Rounding(0.01, each.cosines / 10 + (-1) ** at * 0.3) for at, each in enumerate(chance)]
+    steady = [Rounding(0.01, 0.01, each.cosines / 10 + (-1) ** at * 0.3) for at, each in enumerate(chance)]
     worsening, offsetting = map(Overlap(steady, 0.2).harm, steady[:2])
     assert offsetting < 0.001 and worsening > 0.02
 

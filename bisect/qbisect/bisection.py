@@ -25,6 +25,13 @@ class Window:
             yield from child.leaves()
 
 
+Loudness = Callable[[Window], float]
+
+
+def _error(window: Window) -> float:
+    return window.error
+
+
 class Bisection:
     """Each round is decided from finished probes alone, so the tree does not depend on who ran them, or when."""
 
@@ -41,16 +48,16 @@ class Bisection:
         """The error of each item that was probed alone."""
         return {leaf.items[0]: leaf.error for leaf in self.leaves if len(leaf.items) == 1}
 
-    def resolve(self, quiet_share: float) -> None:
+    def resolve(self, quiet_share: float, loudness: Loudness = _error) -> None:
         """Split until the windows that are whole are all among the quietest, which hold this share of the error."""
-        while self._split(self._loud(quiet_share)):
+        while self._split(self._loud(quiet_share, loudness)):
             pass
 
-    def expose(self, least: float, most: int) -> None:
+    def expose(self, least: float, most: int, loudness: Loudness = _error) -> None:
         """Split until the `most` worst items are known, leaving out any with an error under `least`."""
         while True:
-            worst = sorted(self.leaves, key=lambda leaf: -leaf.error)[:most]
-            if not self._split([leaf for leaf in worst if leaf.error >= least]):
+            worst = sorted(self.leaves, key=loudness, reverse=True)[:most]
+            if not self._split([leaf for leaf in worst if loudness(leaf) >= least]):
                 return
 
     def isolate(self, items: Collection[int]) -> bool:
@@ -65,11 +72,11 @@ class Bisection:
         for leaf, error in zip(leaves, self._probe([leaf.items for leaf in leaves], effort), strict=True):
             leaf.error, leaf.effort = error, effort
 
-    def _loud(self, quiet_share: float) -> list[Window]:
-        leaves = sorted(self.leaves, key=lambda leaf: -leaf.error)
-        allowance = quiet_share * sum(leaf.error for leaf in leaves)
-        while leaves and leaves[-1].error <= allowance:
-            allowance -= leaves.pop().error
+    def _loud(self, quiet_share: float, loudness: Loudness) -> list[Window]:
+        leaves = sorted(self.leaves, key=loudness, reverse=True)
+        allowance = quiet_share * sum(map(loudness, leaves))
+        while leaves and loudness(leaves[-1]) <= allowance:
+            allowance -= loudness(leaves.pop())
         return leaves
 
     def _split(self, windows: Sequence[Window]) -> bool:

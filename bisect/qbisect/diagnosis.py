@@ -39,7 +39,7 @@ class Culprit:
 def diagnose(study: Study, sources: Sources) -> list[Culprit]:
     """Worst first."""
     twin = study.twin
-    kinds = (sources.rounding, sources.floor, sources.weights)
+    kinds = (sources.rounding, sources.clipping, sources.weights)
     for bisection in kinds:
         # Whatever cannot make the list is not worth a probe.
         known = sorted((error for kind in kinds for error in kind.singles.values()), reverse=True)

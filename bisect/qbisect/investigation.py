@@ -68,6 +68,18 @@ class Investigation:
         return plan_of(self.moves)
 
     @property
+    def bisections(self) -> dict[str, Bisection]:
+        """By the source of error."""
+        if self.sources is None:
+            return {}
+        found = {"rounding": self.sources.rounding, "clipping": self.sources.clipping, "weights": self.sources.weights}
+        return found | ({"compiler": self.integer} if self.integer else {})
+
+    @property
+    def all_int16(self) -> Plan:
+        return Plan({q.slot: self.study.twin.promoted[q.slot] for group in self.groups for q in group.quantizers})
+
+    @property
     def _proves(self) -> bool:
         return self.compiles and self.case.config is not None
 
@@ -135,13 +147,21 @@ class Investigation:
         log = located(build.log).read_text(errors="replace") if located(build.log).is_file() else ""
         probe = integer_probe(self.study, integer)
         (rows,) = self.study.rows([probe])
-        trial = Trial((), log, Speed.of(reports) if reports else None, integer, self.study.twin)
+        trial = Trial(
+            (),
+            log,
+            build.config.level if build.config else None,
+            Speed.of(reports) if reports else None,
+            integer,
+            self.study.twin,
+        )
         return Measured(trial, probe, self.study.metric.score(rows), self.study.share(rows))
 
     def _bisect(self) -> None:
-        twin, remedies = self.study.twin, self.case.job.remedies
-        exact = frozenset(weight.slot for weight in twin.weights if "weights" in remedies)
-        self.sources = Sources(self.study, Plan(twin.promoted, exact))
+        twin = self.study.twin
+        weights = twin.weights if "weights" in self.case.job.remedies else ()
+        exact = frozenset(weight.slot for weight in weights if self.case.target.weight_cost(twin, weight))
+        self.sources = Sources(self.study, replace(self.all_int16, weights=exact))
         if self.own and self.own.trial.integer and self.own.share > EXCESS:
             self.integer, self.units, culprits = bisect_integer(self.study, self.own.trial.integer, self.own.trial.log)
             self.own = replace(self.own, culprits=tuple(culprits))
@@ -200,6 +220,5 @@ class Investigation:
     def _plans(self) -> dict[str, Plan]:
         if self.planner is None:
             return {"int8": Plan()}
-        all_int16 = Plan({q.slot: self.study.twin.promoted[q.slot] for group in self.groups for q in group.quantizers})
         plans = {"int8": Plan(), "plan": self.plan, "best": plan_of(self.planner.moves)}
-        return plans | ({"all_int16": all_int16} if self.case.target.remedy == "int16" else {})
+        return plans | ({"all_int16": self.all_int16} if self.case.target.remedy == "int16" else {})

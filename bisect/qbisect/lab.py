@@ -3,7 +3,7 @@
 import math
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib.metadata import version
@@ -76,13 +76,18 @@ class Lab:
             )
         return [np.array([np.frombuffer(self._load(key + sample)) for sample in samples]) for key in keys]
 
-    def perform(self, tasks: Sequence[Task], effort: int = 1) -> list[Arrays]:
+    def perform(
+        self, tasks: Sequence[Task], effort: int = 1, keep: Callable[[Arrays], bool] = lambda _: True
+    ) -> list[Arrays]:
         """The arrays that each task returns. `effort` is a task's worth in inferences, for the progress bar."""
         keys = [_key(task, self._release if task.needs_toolchain else "") for task in tasks]
         lacking = list({key: task for key, task in zip(keys, tasks, strict=True) if not self._has(key)}.items())
+        fresh = {}
         for index, arrays in self._run([task for _, task in lacking], [1] * len(lacking), effort):
-            self._store([(lacking[index][0], pack(arrays))])
-        return [unpack(self._load(key)) for key in keys]
+            fresh[lacking[index][0]] = arrays
+            if keep(arrays):
+                self._store([(lacking[index][0], pack(arrays))])
+        return [fresh[key] if key in fresh else unpack(self._load(key)) for key in keys]
 
     @cached_property
     def _release(self) -> str:

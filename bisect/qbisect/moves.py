@@ -63,8 +63,10 @@ def plan_of(moves: Sequence[Move]) -> Plan:
 
 def _wider_ranges(study: Study, sources: Sources) -> tuple[dict[str, Grid], dict[str, float]]:
     """16-bit grids that hold the values which are clipped now, and the error that this removes, by slot."""
-    sources.floor.expose(NOTICEABLE, MOST_RANGES)
-    loud = [(study.twin.sites[index], error) for index, error in sources.floor.singles.items() if error >= NOTICEABLE]
+    sources.clipping.expose(NOTICEABLE, MOST_RANGES)
+    loud = [
+        (study.twin.sites[index], error) for index, error in sources.clipping.singles.items() if error >= NOTICEABLE
+    ]
     seen = study.extremes((q.slot for site, _ in loud for q in site.quantizers), study.samples.search)
     grids, gains = dict[str, Grid](), {}
     for site, error in loud:

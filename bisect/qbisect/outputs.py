@@ -14,6 +14,7 @@ from qbisect.errors import InputError
 from qbisect.horizon.rewriting import REWRITTEN_MODEL
 from qbisect.result import FORMAT_VERSION
 from qbisect.targets import TARGETS, target_named
+from qbisect.targets.bpu import is_rewritten
 from qbisect.targets.protocol import Result
 
 RESULT, REPORT, MIXED = "result.json", "report.html", "mixed.onnx"
@@ -103,11 +104,8 @@ def emit(folder: Path, target_name: str) -> tuple[Path, list[str]]:
             f"The plan was chosen and measured for {result['target']}. "
             f"It is unverified on {target_name}, whose costs and names may differ."
         )
-    if (
-        not target.sets_ranges
-        and not result["hb_config"]
-        and {"range", "weights"} & {o["remedy"] for o in result["overrides"]}
-    ):
+    in_full = target.sets_ranges or (target_name == "hb_mapper" and is_rewritten(result))
+    if not in_full and {"range", "weights"} & {override["remedy"] for override in result["overrides"]}:
         notes.append(f"{target_name} takes neither ranges nor 16-bit weights, so this file has only the plan's int16.")
     return folder / target.file, notes
 

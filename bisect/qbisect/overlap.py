@@ -16,7 +16,8 @@ LEAST_HARM = 0.02  # of an error, so that the sites which offset the residue kee
 
 @dataclass(frozen=True)
 class Rounding:
-    error: float  # alone, as a share of the quantized model's
+    mean: float  # its error alone, as a share of the quantized model's. Culprits are ranked by this,
+    typical: float  # and a plan's moves by this.
     cosines: np.ndarray  # with the residue, for each sample
 
 
@@ -34,5 +35,5 @@ class Overlap:
     def harm(self, rounding: Rounding) -> float:
         """What the error adds to a plan's. Its cross term counts half: many sites offset the same residue."""
         trust = self._between / (self._between + self._within / len(rounding.cosines))
-        cross = trust * float(rounding.cosines.mean()) * math.sqrt(rounding.error * self._residue)
-        return max(rounding.error + cross, LEAST_HARM * rounding.error)
+        cross = trust * float(rounding.cosines.mean()) * math.sqrt(rounding.typical * self._residue)
+        return max(rounding.typical + cross, LEAST_HARM * rounding.typical)

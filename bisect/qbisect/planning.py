@@ -59,8 +59,8 @@ class Planner:
     def cheapest(self, goal: float) -> Point:
         """The goal must lie above int8, and not above the ceiling."""
         left = self._share_to_leave(goal)
-        self.sources.rounding.resolve(left)
-        self.sources.probe_shifts(self._worths()[self._predicted_length(left) - 1][1] * self._least_cost)
+        self.sources.resolve(left)
+        self._probe_shifts(self._predicted_length(left))
         length = self._predicted_length(left)
         # Errors do not quite add up, so the plan may have to be much longer than predicted.
         while length < len(self.moves) and self._far_short(self.order[:length], goal):
@@ -86,7 +86,11 @@ class Planner:
     def _isolate(self, length: int) -> None:
         """A plan that reaches into windows which are still whole is bettered by looking inside them."""
         while self.sources.rounding.isolate([site for move in self.order[:length] for site in move.sites]):
-            self.sources.probe_shifts(self._worths()[length - 1][1] * self._least_cost)
+            self._probe_shifts(length)
+
+    def _probe_shifts(self, length: int) -> None:
+        """Of the sites that could earn a cheap move a place in a plan of this length."""
+        self.sources.probe_shifts(self._worths()[length - 1][1] * self._least_cost)
 
     def _worths(self) -> list[tuple[Move, float]]:
         return [(move, gain / move.cost) for move, gain in ranked(self.moves, self.sources)]
@@ -104,9 +108,8 @@ class Planner:
     def _look_closer(self, length: int) -> None:
         """Spend samples where they can change the plan: on the moves that are nearly in it, or nearly out."""
         # A whole window may hide one site that holds nearly all of its error.
-        usual_cost = median(move.cost for move in self.moves)
-        self.sources.rounding.expose(self._worths()[length - 1][1] * usual_cost, len(self.sources.raisable))
-        self.sources.probe_shifts(self._worths()[length - 1][1] * self._least_cost)
+        self.sources.expose(self._worths()[length - 1][1] * median(move.cost for move in self.moves))
+        self._probe_shifts(length)
         worths = self._worths()
         last_in, first_out = worths[length - 1][1], worths[min(length, len(worths) - 1)][1]
         close = [move for move, worth in worths if last_in / CLOSE_CALL < worth < first_out * CLOSE_CALL]

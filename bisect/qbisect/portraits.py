@@ -16,9 +16,7 @@ BINS = 64
 
 def total_error(found: Investigation) -> float:
     """What shares are shares of: the sum over the finest windows that were probed."""
-    sources = found.sources
-    kinds = [sources.rounding, sources.floor, sources.weights, found.integer] if sources else []
-    return sum(leaf.error for kind in kinds if kind for leaf in kind.leaves) or 1.0
+    return sum(leaf.error for kind in found.bisections.values() for leaf in kind.leaves) or 1.0
 
 
 def layers(found: Investigation) -> list[dict[str, Any]]:

@@ -96,23 +96,13 @@ def _parts(found: Investigation) -> list[Json]:
     ]
 
 
-def _errors_by_source(found: Investigation) -> dict[str, float]:
-    if found.sources is None:
-        return {}
-    errors = {"rounding": found.sources.rounding, "clipping": found.sources.floor, "weights": found.sources.weights}
-    return {
-        name: kind.root.error
-        for name, kind in (errors | ({"compiler": found.integer} if found.integer else {})).items()
-    }
-
-
 def _budget(found: Investigation) -> Json | None:
-    errors = _errors_by_source(found)
+    errors = {source: kind.root.error for source, kind in found.bisections.items()}
     if not sum(errors.values()):
         return None
     # What 16 bits leave is clipping, but for the culprits whose probes said otherwise.
     too_coarse = min(sum(culprit.error * culprit.left_in_16_bits for culprit in found.culprits), errors["clipping"])
-    errors |= {"clipping": errors["clipping"] - too_coarse}
+    errors |= {"clipping": errors["clipping"] - too_coarse, "rounding": max(errors["rounding"], too_coarse)}
     shares = {name: error / sum(errors.values()) for name, error in errors.items()}
     top_three = sum(culprit.error for culprit in found.culprits[:3]) / portraits.total_error(found)
     return {
@@ -183,7 +173,7 @@ def _build(found: Investigation, build: Measured) -> Json:
         "value": build.score if build.probe else None,
         "basis": "compiled",
         "samples": "search",
-        "optimize_level": found.prover.compiler.level if found.prover else None,
+        "optimize_level": build.trial.level,
         "latency_us": speed and speed.latency_us,
         "fps": speed and speed.latency_us and 1e6 / speed.latency_us,
         "ddr_bytes": speed and speed.ddr_bytes,
@@ -219,13 +209,13 @@ def _trees(found: Investigation) -> Json:
             "children": children,
         }
 
-    kinds = {
-        "rounding": (sources.rounding, [site.head.node for site in sources.raisable]),
-        "clipping": (sources.floor, [site.head.node for site in twin.sites]),
-        "weights": (sources.weights, [weight.node for weight in twin.weights]),
-        "compiler": (found.integer, found.units),
+    names = {
+        "rounding": [site.head.node for site in sources.raisable],
+        "clipping": [site.head.node for site in twin.sites],
+        "weights": [weight.node for weight in twin.weights],
+        "compiler": found.units,
     }
-    return {name: tree(kind.root, names) for name, (kind, names) in kinds.items() if kind and names}
+    return {source: tree(kind.root, names[source]) for source, kind in found.bisections.items() if names[source]}
 
 
 def _worst_samples(found: Investigation) -> list[Json]:

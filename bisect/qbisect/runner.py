@@ -10,6 +10,7 @@ import qbisect_workers
 from qbisect import outputs
 from qbisect.case import Case, open_case
 from qbisect.errors import InputError
+from qbisect.horizon.config import MODEL
 from qbisect.horizon.rewriting import REWRITTEN_MODEL
 from qbisect.investigation import Investigation
 from qbisect.job import Job
@@ -27,9 +28,8 @@ from qbisect_workers.toolchain import RESOURCE, find_hb_mapper
 
 def run_job(job: Job, progress: Progress) -> dict[str, Any]:
     case = open_case(job)
-    outputs.check_not_overwritten(
-        job.output, [path for path in (job.float_model, job.quantized_model, job.hb_config) if path]
-    )
+    built_from = [case.config.path, *case.config.paths(MODEL, "onnx_model")] if case.config else []
+    outputs.check_not_overwritten(job.output, [*filter(None, (job.float_model, job.quantized_model)), *built_from])
     if job.toolchain and case.build and not job.address and not find_hb_mapper(str(job.toolchain)):
         raise InputError(
             f"--toolchain {job.toolchain}: it has no bin/hb_mapper. Give the Python environment that holds hb_mapper."

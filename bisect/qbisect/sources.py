@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from qbisect.bisection import Bisection
+from qbisect.bisection import Bisection, Window
 from qbisect.overlap import Overlap, Rounding
 from qbisect.shares import typical_share
 from qbisect.study import EFFORTS, Study
@@ -27,8 +27,15 @@ class Sources:
         # What 16 bits would remove; what they would leave, which is mostly clipping; and the weights.
         self.rounding = Bisection(len(self.raisable), self._probe_windows)
         in_16_bits = [[Quantize(q.slot, twin.promoted[q.slot]) for q in site.quantizers] for site in twin.sites]
-        self.floor = study.bisect(len(twin.sites), in_16_bits.__getitem__)
+        self.clipping = study.bisect(len(twin.sites), in_16_bits.__getitem__)
         self.weights = study.bisect(len(twin.weights), lambda at: twin.weights[at].edits())
+
+    def resolve(self, quiet_share: float) -> None:
+        self.rounding.resolve(quiet_share, self._typical)
+
+    def expose(self, least: float) -> None:
+        """Split each window of rounding that could hide a site with this much error."""
+        self.rounding.expose(least, len(self.raisable), self._typical)
 
     def probe_shifts(self, least: float) -> None:
         """For each site that does at least this harm, find how much of it is a shift, which is cheaper to end."""
@@ -38,7 +45,7 @@ class Sources:
             leaves = [leaf for leaf in loud if leaf.effort == effort and self.raisable[leaf.items[0]].shifted]
             probed = self._probe([self.raisable[leaf.items[0]].unshifted for leaf in leaves], effort)
             for leaf, rounding in zip(leaves, probed, strict=True):
-                self._unshifted[leaf.items[0]] = replace(rounding, error=rounding.error / leaf.error)
+                self._unshifted[leaf.items[0]] = replace(rounding, typical=rounding.typical / self._typical(leaf))
 
     def gains(self) -> dict[str, float]:
         """The error that raising each quantizer removes, by slot, if its site's shifted ones are raised first."""
@@ -49,10 +56,15 @@ class Sources:
                 site = self.raisable[index]
                 stays = harm * len(site.unshifted) / len(site.quantizers)
                 if unshifted := self._unshifted.get(index):
-                    stays = min(overlap.harm(replace(unshifted, error=unshifted.error * leaf.error)), stays)
+                    stays = min(
+                        overlap.harm(replace(unshifted, typical=unshifted.typical * self._typical(leaf))), stays
+                    )
                 for part, gain in ((site.shifted, harm - stays), (site.unshifted, stays)):
                     gains |= {quantizer.slot: gain / len(part) for quantizer in part}
         return gains
+
+    def _typical(self, window: Window) -> float:
+        return self._windows[window.items].typical
 
     def _overlap(self) -> Overlap:
         return Overlap([*self._windows.values(), *self._unshifted.values()], self._residue_share)
@@ -60,7 +72,7 @@ class Sources:
     def _probe_windows(self, windows: Sequence[range], effort: int) -> list[float]:
         probed = self._probe([[q for at in window for q in self.raisable[at].quantizers] for window in windows], effort)
         self._windows.update(zip(windows, probed, strict=True))
-        return [rounding.error for rounding in probed]
+        return [rounding.mean for rounding in probed]
 
     def _probe(self, groups: Sequence[Iterable[Quantizer]], effort: int) -> list[Rounding]:
         if not groups:
@@ -71,7 +83,7 @@ class Sources:
         for rows in study.rows([Simulated(_rounding_alone(group)) for group in groups], samples, beside=self._residue):
             norms = np.sqrt(weigh(rows.noise) * weigh(residue.noise))
             cosines = np.divide(weigh(rows.overlap), norms, out=np.zeros(len(rows)), where=norms > 0)
-            found.append(Rounding(study.estimate(rows, typical_share), cosines))
+            found.append(Rounding(study.estimate(rows), study.estimate(rows, typical_share), cosines))
         return found
 
 

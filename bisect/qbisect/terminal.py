@@ -17,7 +17,7 @@ from rich.text import Text
 
 from qbisect.outputs import next_steps
 from qbisect.progress import Progress, Status
-from qbisect.wording import BASES, figure
+from qbisect.wording import BASES, at_level, figure
 
 PROGRESS_MARK = "progress: "  # starts each line that stands in for the bar in a log
 LOG_EVERY_S = 5
@@ -118,7 +118,7 @@ def _builds(result: dict[str, Any]) -> Iterator[Text | Table]:
         )
         for b in builds
     ]
-    level = f", at {builds[0]['optimize_level']}" if builds and builds[0]["optimize_level"] else ""
+    level = at_level(builds)
     return _table(
         f"The compiler's estimate for the BPU{level}", ["model", "latency ms", "FPS", "DDR MB", "subgraphs"], rows
     )

@@ -104,17 +104,12 @@ def remedy(found: Investigation, culprit: Culprit) -> str:
             f"The integer model computes this otherwise than the calibrated one. Do not ask for int16 around it.{said}"
         )
     if culprit.cause == "weights":
-        by_tensor = culprit.grid and len(culprit.grid.scales) == 1
-        how = "Quantize these weights by channel, or run" if by_tensor else "Run"
-        return f"int16 activations do not help. {how} with --remedies int16,weights."
+        return f"int16 activations do not help. {_weights_remedy(found, culprit)}."
     assert culprit.grid and culprit.seen and culprit.slot
     bounds, seen = span(culprit.grid.bounds), span(culprit.seen)
     if culprit.cause == "clipping":
-        how = (
-            "Run with --remedies int16,range"
-            if target.sets_ranges
-            else "Use calibration_type max with a higher max_percentile"
-        )
+        how = "Widen the range" if "range" in found.case.job.remedies else "Run with --remedies int16,range"
+        how = how if target.sets_ranges else "Use calibration_type max with a higher max_percentile"
         return f"Values of {seen} are cut to {bounds}, and int16 does not help. {how}, or calibrate on more samples."
     refusal = target.refusal(twin, twin.by_slot[culprit.slot])
     if refusal:
@@ -130,6 +125,16 @@ def remedy(found: Investigation, culprit: Culprit) -> str:
     if np.ptp(culprit.grid.bounds) > OVERSIZED * np.ptp(culprit.seen):
         return f"{raised}, or calibrate it again: its range is {bounds}, for values of {seen}."
     return f"{raised}."
+
+
+def _weights_remedy(found: Investigation, culprit: Culprit) -> str:
+    case = found.case
+    if culprit.slot in found.plan.weights:
+        return "The plan makes these weights finer"
+    first = "Quantize these weights by channel, or" if culprit.grid and len(culprit.grid.scales) == 1 else "You can"
+    if "weights" not in case.job.remedies and (case.target.sets_ranges or (case.config and case.config.has_int16)):
+        return f"{first} run with --remedies int16,weights"
+    return f"{first} fine-tune the model with quantization in the loop"
 
 
 def _shortfall(found: Investigation) -> str | None:

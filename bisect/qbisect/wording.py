@@ -1,6 +1,7 @@
 """The result's keys and numbers as the page, the terminal and the verdict say them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 VERDICTS = {
     "healthy": "Healthy",
@@ -32,3 +33,13 @@ def percent(share: float | None) -> str:
 
 def span(bounds: Sequence[float]) -> str:
     return f"{bounds[0]:.3g} to {bounds[1]:.3g}"
+
+
+def at_level(builds: Sequence[Mapping[str, Any]]) -> str:
+    """The user's own build comes first, and has another level only if no build was left to repeat it."""
+    levels = [
+        *dict.fromkeys(build["optimize_level"] for build in builds if build["latency_us"] and build["optimize_level"])
+    ]
+    if len(levels) > 1:
+        return f", at {levels[1]} (your own build at {levels[0]}, which does not compare)"
+    return f", at {levels[0]}" if levels else ""

@@ -11,12 +11,7 @@ from qbisect_workers.runtime import ModelError
 
 RESOURCE = "hb_mapper"  # the Ray resource of the nodes that have it
 BUILD_CONFIG, BUILD_LOG, BUILD_OUTPUT = "model.yaml", "build.log", "model_output"
-BUILD_RESULTS = (
-    "*_optimized_float_model.onnx",
-    "*_calibrated_model.onnx",
-    "*_quantized_model.onnx",
-    "*_subgraph_*.json",
-)
+BUILD_RESULTS = ("*_calibrated_model.onnx", "*_quantized_model.onnx", "*_subgraph_*.json")
 BUILD_TIMEOUT_S = 2 * 3600
 
 
@@ -47,15 +42,18 @@ class Toolchain:
             for place, source in files.items():
                 (folder / place).parent.mkdir(parents=True, exist_ok=True)
                 (folder / place).symlink_to(source)
-            done = subprocess.run(
-                [self.program, "makertbin", "--config", BUILD_CONFIG, "--model-type", "onnx"],
-                cwd=folder,
-                env=self.environment | {"TMPDIR": name},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                timeout=BUILD_TIMEOUT_S,
-            )
-            if done.returncode < 0:  # killed: no verdict on this config, so it must not be remembered as one
+            try:
+                done = subprocess.run(
+                    [self.program, "makertbin", "--config", BUILD_CONFIG, "--model-type", "onnx"],
+                    cwd=folder,
+                    env=self.environment | {"TMPDIR": name},
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    timeout=BUILD_TIMEOUT_S,
+                )
+            except subprocess.TimeoutExpired:
+                raise ModelError(f"hb_mapper took over {BUILD_TIMEOUT_S // 3600} hours. Try --builds 0") from None
+            if done.returncode < 0:  # killed, which says nothing of this config
                 raise ModelError(f"hb_mapper was ended by signal {-done.returncode}. Run the same command again")
             results = [path for pattern in BUILD_RESULTS for path in (folder / BUILD_OUTPUT).glob(pattern)]
             return {BUILD_LOG: done.stdout} | {path.name: path.read_bytes() for path in results if not done.returncode}

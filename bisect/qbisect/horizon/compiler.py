@@ -34,6 +34,7 @@ class Trial:
 
     moves: tuple[Move, ...] | None  # None: the compiler's own all-int16
     log: str
+    level: str | None  # of the optimizer, on which the latency depends
     speed: Speed | None = None
     integer: onnx.ModelProto | None = None  # None if the build failed
     twin: Twin | None = None
@@ -65,13 +66,14 @@ def integer_probe(study: Study, integer: onnx.ModelProto) -> Whole:
 class Compiler:
     def __init__(self, study: Study, case: Case, config: HbConfig) -> None:
         self.study, self.case, self.config = study, case, config
-        level = config.get(COMPILER, "optimize_level", "O0")
-        self.level = level if level in FAST_LEVELS else FAST_LEVELS[-1]
-        self.same_level = level == self.level
+        self.level = config.level if config.level in FAST_LEVELS else FAST_LEVELS[-1]
+        self.same_level = config.level == self.level
 
     def build(self, plans: Sequence[Sequence[Move] | None]) -> list[Trial]:
         """All at once. None stands for the compiler's own all-int16."""
-        results = self.study.lab.perform([self._task(moves) for moves in plans], BUILD_EFFORT)
+        tasks = [self._task(moves) for moves in plans]
+        # A failure may be the machine's, such as a full disk, so a resumed run tries again.
+        results = self.study.lab.perform(tasks, BUILD_EFFORT, keep=lambda files: files.keys() != {BUILD_LOG})
         return [self._trial(moves, files) for moves, files in zip(plans, results, strict=True)]
 
     @cached_property
@@ -108,7 +110,9 @@ class Compiler:
         return Compile(tuple(sorted((files | {BUILD_CONFIG: self.study.catalog.add(text.encode())}).items())))
 
     def _trial(self, moves: Sequence[Move] | None, files: Arrays) -> Trial:
-        trial = Trial(None if moves is None else tuple(moves), files[BUILD_LOG].tobytes().decode(errors="replace"))
+        trial = Trial(
+            None if moves is None else tuple(moves), files[BUILD_LOG].tobytes().decode(errors="replace"), self.level
+        )
         names = [f"{self.config.prefix}_{stage}_model.onnx" for stage in ("calibrated", "quantized")]
         if not all(name in files for name in names):
             return trial

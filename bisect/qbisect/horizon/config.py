@@ -83,6 +83,10 @@ class HbConfig:
         return str(self.get(MODEL, "output_model_file_prefix", "model"))
 
     @property
+    def level(self) -> str:
+        return self.get(COMPILER, "optimize_level", "O0")
+
+    @property
     def has_int16(self) -> bool:
         return self.get(MODEL, "march") != "bernoulli2"
 

@@ -124,7 +124,7 @@ class Prover:
             rows = measured[trial]
             build = Measured(trial, probes[trial], self.study.metric.score(rows), self.study.share(rows))
             if trial.moves == ():
-                self.own = replace(self.own, trial=replace(self.own.trial, speed=trial.speed))
+                self.own = replace(self.own, trial=replace(self.own.trial, speed=trial.speed, level=trial.level))
             self.builds.append(self._examined(build) if trial.moves else build)
 
     def _examined(self, build: Measured) -> Measured:

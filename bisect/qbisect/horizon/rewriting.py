@@ -60,6 +60,8 @@ class Rewriter:
             if node.op_type == "Conv"
             and (node.input[0] in ours.producers or node.input[0] in ours.values)
             and len(ours.producers.get(node.output[0], onnx.NodeProto()).output) == 1
+            and f"{node.name.removesuffix(REMAINDER)}{REMAINDER}/output"
+            not in ours.producers  # split by an earlier plan
             and all(name in theirs.constants for name in node.input[1:])
         )
 
@@ -94,7 +96,7 @@ def _rewritten(
 
     def node(name: str, output: str, *arrays: np.ndarray) -> onnx.NodeProto:
         roles = zip(("weights", "bias"), arrays, strict=False)
-        held = [add_constant(graph, f"{name}/{role}", array.astype(np.float32)) for role, array in roles]
+        held = [add_constant(graph, f"{output}/{role}", array.astype(np.float32)) for role, array in roles]
         return helper.make_node("Conv", [conv.input[0], *held], [output], name, **settings)
 
     if conv.name not in rewrite.split:

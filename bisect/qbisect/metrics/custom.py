@@ -62,7 +62,7 @@ class Custom(Metric):
         return [value]
 
     def scores(self, rows: Rows) -> np.ndarray:
-        return rows.tally[:, 0]
+        return rows.tally[:, 0] / rows.pooling
 
 
 @cache

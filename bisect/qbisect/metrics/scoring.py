@@ -28,15 +28,16 @@ class Rows:
     overlap: np.ndarray  # the inner product of its error and another model's
     tally: np.ndarray  # the metric's own columns
     typical: np.ndarray  # each part's usual signal
+    pooling: int = 1  # samples that each row is the sum of
 
     def __len__(self) -> int:
         return len(self.noise)
 
     def pooled(self, counts: np.ndarray) -> "Rows":
-        """A row of means for each row of `counts`, which says how often each sample is drawn."""
+        """A row of sums for each row of `counts`, which says how often each sample is drawn."""
         tables = (self.noise, self.signal, self.overlap, self.tally)
-        noise, signal, overlap, tally = (counts @ table / len(self) for table in tables)
-        return Rows(noise, signal, overlap, tally, self.typical)
+        noise, signal, overlap, tally = (counts @ table for table in tables)
+        return Rows(noise, signal, overlap, tally, self.typical, len(self))
 
     @property
     def parts_db(self) -> np.ndarray:

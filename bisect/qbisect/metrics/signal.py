@@ -44,7 +44,7 @@ class Cosine(Metric):
         return [expected @ got / norms if norms else float(np.array_equal(expected, got))]
 
     def scores(self, rows: Rows) -> np.ndarray:
-        return rows.tally[:, 0]
+        return rows.tally[:, 0] / rows.pooling
 
     def loss(self, rows: Rows) -> np.ndarray:
         return np.maximum(1 - rows.tally[:, 0], 0)

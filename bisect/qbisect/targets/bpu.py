@@ -9,7 +9,7 @@ import onnx
 
 from qbisect.graphs import Topology, attributes
 from qbisect.horizon.config import merged
-from qbisect.horizon.rewriting import REMAINDER, SUM, takes_no_int16
+from qbisect.horizon.rewriting import REMAINDER, REWRITTEN_MODEL, SUM, takes_no_int16
 from qbisect.targets.protocol import Group, Result
 from qbisect.twin import Quantizer, Twin, Weight
 
@@ -94,7 +94,9 @@ class HbMapper(HbCompile):
         return 4 * (twin.topology.elements(node.output[0]) or 1) + 2 * macs(twin.topology, node) / MACS_FOR_A_BYTE
 
     def config(self, result: Result) -> str:
-        return merged(result["hb_config"], node_info(result["overrides"]), cpu_nodes(result["overrides"]))
+        return merged(
+            result["hb_config"], node_info(result["overrides"], is_rewritten(result)), cpu_nodes(result["overrides"])
+        )
 
     def how_to_apply(self, path: str) -> str:
         return f"hb_mapper makertbin --config {path} --model-type onnx"
@@ -166,7 +168,12 @@ def neighbours(twin: Twin, quantizer: Quantizer) -> list[onnx.NodeProto]:
     return [*([making] if making else []), *(node for node, _ in twin.topology.users(quantizer.slot))]
 
 
-def node_info(overrides: Sequence[Result]) -> dict[str, dict[str, str]]:
+def is_rewritten(result: Result) -> bool:
+    """Whether a result's plan is for a rewritten float model."""
+    return REWRITTEN_MODEL in (result["hb_config"] or "")
+
+
+def node_info(overrides: Sequence[Result], split: bool = False) -> dict[str, dict[str, str]]:
     """No 'ON' key: BPU would drag nodes there that the compiler keeps on the CPU, and CPU is never wanted."""
     info: dict[str, dict[str, str]] = defaultdict(dict)
     for override in (override for override in overrides if override["remedy"] in ("int16", "range")):
@@ -175,7 +182,7 @@ def node_info(overrides: Sequence[Result]) -> dict[str, dict[str, str]]:
             info[reader["node"]][f"InputType{reader['input'] if reader['input'] < 2 else ''}"] = "int16"
         if not override["readers"]:
             info[override["node"]]["OutputType"] = "int16"
-    for override in (override for override in overrides if override["remedy"] == "weights"):
+    for override in (override for override in overrides if split and override["remedy"] == "weights"):
         if override["node"] in info:
             info[override["node"] + REMAINDER].update(info[override["node"]])
         info[override["node"] + SUM]["InputType"] = "int16"
