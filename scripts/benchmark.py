@@ -33,6 +33,7 @@ from qbisect_workers.toolchain import Toolchain
 from qbisect_workers.vendor import VendorProcess, VendorSession
 
 QBISECT = (sys.executable, "-m", "qbisect", "run")
+PAIRS = 5  # of runs with one worker and with two
 Figures = dict[str, Any]
 
 
@@ -147,23 +148,27 @@ def parity(bench: Bench, build: str) -> Figures:
 
 
 def workers(bench: Bench, model: str) -> Figures:
-    """One worker against two, and an estimate for more from the batches that these two runs recorded."""
+    """One worker against two, in turn, and an estimate for more from the batches that the median runs recorded."""
     arguments = (*bench.pair(model), "--metric", "sqnr")
-    (one, alone), (two, shared) = (bench.run(f"workers_{n}", *arguments, workers=n, pinned=False) for n in (1, 2))
+    pairs = [[bench.run(f"workers_{n}", *arguments, workers=n, pinned=False) for n in (1, 2)] for _ in range(PAIRS)]
+    (one, alone), (two, shared) = (
+        sorted(runs, key=lambda run: run[0]["wall_s"])[PAIRS // 2] for runs in zip(*pairs, strict=True)
+    )
     few, more = ([s for batch in run["work"]["batches"] for s in batch["task_seconds"]] for run in (alone, shared))
-    # Each further task builds sessions and runs float passes again.
-    task_s, serial_s = (sum(more) - sum(few)) / (len(more) - len(few)), one["wall_s"] - sum(few)
+    # Each further way in which a probe is split builds its sessions again.
+    batches = alone["work"]["batches"]
+    splits = sum(len(batch["task_seconds"]) == 1 for batch in batches)
+    task_s, serial_s = max(sum(more) - sum(few), 0) / splits, two["wall_s"] - sum(more) / 2
 
     def batch_s(batch: Figures, count: int) -> float:
         ways = min(count, batch["inferences"])
         return (sum(batch["task_seconds"]) + task_s * max(ways - len(batch["task_seconds"]), 0)) / ways
 
-    batches = alone["work"]["batches"]
     estimates = {n: round(serial_s + sum(batch_s(batch, n) for batch in batches), 1) for n in (2, 8, 32, 128)}
     limits = {"serial_s": round(serial_s, 1), "task_s": round(task_s, 2), "batches": len(batches)}
     return {
-        "1": one,
-        "2": two,
+        "wall_s": [[figures["wall_s"] for figures, _ in pair] for pair in pairs],
+        "speedup": round(one["wall_s"] / two["wall_s"], 2),
         "same_plan": alone["overrides"] == shared["overrides"],
         **limits,
         "estimate_s": estimates,
@@ -208,7 +213,7 @@ SECTIONS: dict[str, tuple[Callable[[Bench, str], Figures], str]] = {
     "auto": (lambda bench, model: bench.judged_run("auto", model), "yolov5n"),
     "remedies": (remedies, "ppocr_det"),
     "x5": (x5, "fastestdet,ppocr_det,ppocr_rec"),
-    "x5_weights": (lambda bench, model: x5(bench, model, "--remedies", "int16,weights", "--builds", 4), "ppocr_det"),
+    "x5_remedies": (lambda bench, model: x5(bench, model, "--remedies", "int16,range,weights"), "ppocr_det"),
     "parity": (parity, "fastestdet/x5_int8,ppocr_det/x5_int8,ppocr_det/x5_default,ppocr_rec/x5_int8,yolov5n/x5_int8"),
     "workers": (workers, "ppocr_det"),
     "memory": (memory, "yolov5n"),

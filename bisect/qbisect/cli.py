@@ -1,5 +1,7 @@
 """The qbisect command."""
 
+import atexit
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -73,6 +75,7 @@ def _run(job: Job) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))  # so that workers and folders are cleaned up
+    atexit.register(gc.freeze)  # collecting the models would only delay the exit
     try:
         app()
     except InputError as error:

@@ -113,8 +113,10 @@ class Investigation:
         level = metric.healthy if goal is None else goal
         if level is not None:
             return metric.score(rows) >= level
-        (flawless,) = self.study.rows([FLOAT])
-        return bool(rows.parts_db.min() >= HEALTHY_DB) or metric.score(rows) == metric.score(flawless)
+        if rows.parts_db.min() >= HEALTHY_DB:
+            return True
+        # A metric that tallies for itself may see no flaw in noisy outputs.
+        return bool(rows.tally.size) and metric.score(rows) == metric.score(self.study.rows([FLOAT])[0])
 
     def _bounds(self) -> None:
         study, case = self.study, self.case

@@ -20,8 +20,10 @@ class Sources:
         """`residue` is the plan whose error the search must live with."""
         self._study, twin = study, study.twin
         self.raisable = tuple(site for site in twin.sites if site.raisable)
-        self._residue = study.simulated(residue)
-        self._residue_share = study.share(study.rows([self._residue])[0])
+        # Its 16-bit quantizers would add much time, and next to no error.
+        edits = (edit for edit in twin.edits(residue) if not (isinstance(edit, Quantize) and edit.grid.bits == 16))
+        self._residue = Simulated(tuple(edits))
+        (self._residue_share,) = study.errors([self._residue])
         self._windows: dict[range, Rounding] = {}
         self._unshifted: dict[int, Rounding] = {}  # what stays when a site's shift is ended, as a share of its error
         # What 16 bits would remove; what they would leave, which is mostly clipping; and the weights.

@@ -143,19 +143,21 @@ class Measure:
         """Rows by sample, then by probe: in that order each float pass serves every probe, however small the cache."""
         scoring = self.scoring
         runners = [probe.prepare(worker, scoring.subject) for probe in self.probes]
+        reference = _remembering(worker, scoring.subject, scoring.reference)
+        beside = _remembering(worker, scoring.subject, scoring.beside) if scoring.beside else lambda _: None
         rows = {}
         # Cached samples first, before the others push them out.
         for sample in sorted(self.samples, key=lambda sample: not worker.has_floats(scoring.subject, sample)):
-            expected = self._kept(worker, scoring.reference, sample)
-            beside = self._kept(worker, scoring.beside, sample) if scoring.beside else None
-            rows[sample] = [scoring.scorer.row(expected, run(sample), beside) for run in runners]
+            expected, others = reference(sample), beside(sample)
+            rows[sample] = [scoring.scorer.row(expected, run(sample), others) for run in runners]
         return [rows[sample] for sample in self.samples]
 
-    def _kept(self, worker: Worker, probe: Probe, sample: str) -> Outputs:
-        """Outputs that many tasks need."""
-        subject = self.scoring.subject
 
-        def run() -> Arrays:
-            return {str(index): output for index, output in enumerate(probe.prepare(worker, subject)(sample))}
+def _remembering(worker: Worker, subject: Subject, probe: Probe) -> Runner:
+    """For a variant whose outputs many tasks need."""
+    run, name = probe.prepare(worker, subject), repr(probe)
 
-        return list(worker.activations((subject, probe, sample), run).values())
+    def outputs(sample: str) -> Arrays:
+        return {str(index): output for index, output in enumerate(run(sample))}
+
+    return lambda sample: list(worker.activations((subject, name, sample), lambda: outputs(sample)).values())
