@@ -278,6 +278,17 @@ def test_a_strided_depthwise_conv_gets_int16_only_where_it_may_be_made_dense(bui
     assert any("made dense: Conv_1" in note for note in result["notes"])
 
 
+def test_a_rewritten_model_keeps_the_names_that_hb_mapper_gave_to_nameless_nodes(build):
+    folder = build("uneven")
+    model = onnx.load(folder / "tiny.onnx")
+    for node in model.graph.node:
+        node.name = ""
+    onnx.save(model, folder / "tiny.onnx")
+    run_on(folder, remedies="int16,weights")
+    names = {node.name for node in onnx.load(folder.parent / "out/float_split.onnx").graph.node}
+    assert {"Conv_1", "Conv_5"} <= emitted(folder)["model_parameters"]["node_info"].keys() <= names
+
+
 def test_a_rewritten_model_compiles_past_all_int16(build, toolchain):
     result = run_on(build("uneven"), toolchain=toolchain, remedies="int16,weights", builds=3)
     builds = {each["model"]: each for each in result["builds"]}

@@ -11,7 +11,7 @@ from qbisect.errors import InputError
 from qbisect.horizon import inputs as hb_inputs
 from qbisect.horizon.build import Build
 from qbisect.horizon.config import MODEL, HbConfig
-from qbisect.horizon.rewriting import Rewrite, Rewriter
+from qbisect.horizon.rewriting import Rewrite, Rewriter, name_nodes_as
 from qbisect.job import Job
 from qbisect.metrics import metric_named
 from qbisect.metrics.scoring import Metric
@@ -56,7 +56,7 @@ def open_case(job: Job) -> Case:
     pair = open_pair(job, build)
     build = build if pair.twin.dialect == "hz_calibration" else None  # other tools name files alike
     config = build.config if build else None
-    target, rewriter = _target(job, pair, config)
+    target, rewriter = _target(job, pair, build)
 
     catalog, (samples, holdout) = Catalog(), find_sample_sets(job, pair, config)
     if config and (job.hb_config or not job.samples):
@@ -127,15 +127,18 @@ def find_sample_sets(job: Job, pair: Pair, config: HbConfig | None) -> tuple[Sam
     return samples, find(job.holdout) if job.holdout else None
 
 
-def _target(job: Job, pair: Pair, config: HbConfig | None) -> tuple[Target, Rewriter | None]:
+def _target(job: Job, pair: Pair, build: Build | None) -> tuple[Target, Rewriter | None]:
     """hb_mapper's config says which chip it is for, and names the float model that a plan may rewrite."""
     target = target_named(job.target or ("hb_mapper" if pair.twin.dialect == "hz_calibration" else "ort"))
-    if not isinstance(target, HbMapper) or config is None:
+    if not (isinstance(target, HbMapper) and build and build.config):
         return target, None
-    if not config.has_int16:
+    if not build.config.has_int16:
         return HbMapperCpu(), None
-    if "weights" in job.remedies and (paths := config.paths(MODEL, "onnx_model")):
-        rewriter = Rewriter(load_model(job.located(paths[0])), pair.float_model)
+    if "weights" in job.remedies and (paths := build.config.paths(MODEL, "onnx_model")):
+        original, imported = load_model(job.located(paths[0])), job.located(build.stage("original_float"))
+        if imported.is_file():
+            name_nodes_as(original, load_model(imported))
+        rewriter = Rewriter(original, pair.float_model)
         return HbMapper(rewriter.convs), rewriter
     return target, None
 

@@ -34,6 +34,13 @@ def takes_no_int16(node: onnx.NodeProto) -> bool:
     return grouped and max(given.get("strides", [1])) > 1
 
 
+def name_nodes_as(model: onnx.ModelProto, imported: onnx.ModelProto) -> None:
+    """hb_mapper names a nameless node after its place, which rewriting moves. The plan uses the names it gave first."""
+    theirs = Topology(imported.graph).producers
+    for node in model.graph.node:
+        node.name = theirs.get(node.output[0], node).name
+
+
 @dataclass(frozen=True)
 class Rewrite:
     """Convs by name. One may be both."""

@@ -153,9 +153,6 @@ class HbMapperCpu(HbMapper):
             return "run_on_cpu cannot name a node with a semicolon in its name"
         return None
 
-    def weight_cost(self, twin: Twin, weight: Weight) -> float | None:
-        return None
-
 
 def _is_picture(twin: Twin, quantizer: Quantizer) -> bool:
     is_input = twin.topology.origin(quantizer.slot, ("Identity", "Transpose")) not in twin.topology.producers
