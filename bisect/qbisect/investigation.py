@@ -145,7 +145,9 @@ class Investigation:
             self.notes.append(f"{build.stage('quantized')} is missing, so nothing was measured on a compiled model.")
             return None
         integer = load_model(located(build.stage("quantized")))
-        reports = [path.read_bytes() for path in located(build.folder).glob("*_subgraph_*.json")]
+        # They are named after the graph, and another model may have been built into the same folder.
+        files = located(build.folder).glob("*_subgraph_*.json")
+        reports = [path.read_bytes() for path in files if path.name.startswith(f"{integer.graph.name}_subgraph_")]
         log = located(build.log).read_text(errors="replace") if located(build.log).is_file() else ""
         probe = integer_probe(self.study, integer)
         (rows,) = self.study.rows([probe])
