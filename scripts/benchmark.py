@@ -14,10 +14,11 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,6 @@ from qbisect_workers.toolchain import Toolchain
 from qbisect_workers.vendor import VendorProcess, VendorSession
 
 QBISECT = (sys.executable, "-m", "qbisect", "run")
-PAIRS = 5  # of runs with one worker and with two
 Figures = dict[str, Any]
 
 
@@ -147,32 +147,45 @@ def parity(bench: Bench, build: str) -> Figures:
     )
 
 
-def workers(bench: Bench, model: str) -> Figures:
-    """One worker against two, in turn, and an estimate for more from the batches that the median runs recorded."""
-    arguments = (*bench.pair(model), "--metric", "sqnr")
-    pairs = [[bench.run(f"workers_{n}", *arguments, workers=n, pinned=False) for n in (1, 2)] for _ in range(PAIRS)]
-    (one, alone), (two, shared) = (
-        sorted(runs, key=lambda run: run[0]["wall_s"])[PAIRS // 2] for runs in zip(*pairs, strict=True)
-    )
-    few, more = ([s for batch in run["work"]["batches"] for s in batch["task_seconds"]] for run in (alone, shared))
-    # Each further way in which a probe is split builds its sessions again.
-    batches = alone["work"]["batches"]
-    splits = sum(len(batch["task_seconds"]) == 1 for batch in batches)
-    task_s, serial_s = max(sum(more) - sum(few), 0) / splits, two["wall_s"] - sum(more) / 2
-
-    def batch_s(batch: Figures, count: int) -> float:
-        ways = min(count, batch["inferences"])
-        return (sum(batch["task_seconds"]) + task_s * max(ways - len(batch["task_seconds"]), 0)) / ways
-
-    estimates = {n: round(serial_s + sum(batch_s(batch, n) for batch in batches), 1) for n in (2, 8, 32, 128)}
-    limits = {"serial_s": round(serial_s, 1), "task_s": round(task_s, 2), "batches": len(batches)}
+def workers(bench: Bench, name: str, arguments: Sequence[object], pairs: int) -> Figures:
+    """One worker against two, in turn, and an estimate for more from the last pair of runs."""
+    walls = []
+    for _ in range(pairs):
+        (one, alone), (two, shared) = (bench.run(f"{name}_{n}", *arguments, workers=n, pinned=False) for n in (1, 2))
+        walls.append((one["wall_s"], two["wall_s"]))
     return {
-        "wall_s": [[figures["wall_s"] for figures, _ in pair] for pair in pairs],
-        "speedup": round(one["wall_s"] / two["wall_s"], 2),
+        "wall_s": walls,
+        "speedup": round(median(one_s / two_s for one_s, two_s in walls), 2),
         "same_plan": alone["overrides"] == shared["overrides"],
-        **limits,
-        "estimate_s": estimates,
+        **estimate(alone["work"]["batches"], shared["work"]["batches"], two["wall_s"]),
     }
+
+
+def estimate(alone: Sequence[Figures], shared: Sequence[Figures], shared_wall_s: float) -> Figures:
+    """Deal each batch of a one-worker run over more workers. A two-worker run tells what that costs."""
+    few, more = (np.array([sum(batch["task_seconds"]) for batch in run]) for run in (alone, shared))
+    tasks, inferences = np.array([(len(batch["task_seconds"]), batch["inferences"]) for batch in alone]).T
+    slowdown = more[tasks > 1].sum() / few[tasks > 1].sum()  # of a core while the other is busy
+    split_s = max((more - slowdown * few)[tasks == 1].mean(), 0)  # to build a probe's sessions once more
+    serial_s = shared_wall_s - more.sum() / 2
+
+    def wall_s(count: int) -> float:
+        ways = np.minimum(count, inferences)
+        return round(serial_s + ((slowdown * few + split_s * np.maximum(ways - tasks, 0)) / ways).sum(), 1)
+
+    limits = {"serial_s": serial_s, "split_s": split_s, "slowdown": slowdown, "batches": len(alone)}
+    return {name: round(value, 2) for name, value in limits.items()} | {
+        "estimate_s": {count: wall_s(count) for count in (2, 8, 32, 128)}
+    }
+
+
+def qdq_workers(bench: Bench, model: str) -> Figures:
+    return workers(bench, "workers", (*bench.pair(model), "--metric", "sqnr"), pairs=5)
+
+
+def x5_workers(bench: Bench, model: str) -> Figures:
+    config = bench.corpus / model / "x5_int8/model.yaml"
+    return workers(bench, "x5_workers", ("--hb-config", config, "--metric", "sqnr"), pairs=1)
 
 
 def memory(bench: Bench, model: str) -> Figures:
@@ -215,7 +228,8 @@ SECTIONS: dict[str, tuple[Callable[[Bench, str], Figures], str]] = {
     "x5": (x5, "fastestdet,ppocr_det,ppocr_rec"),
     "x5_remedies": (lambda bench, model: x5(bench, model, "--remedies", "int16,range,weights"), "ppocr_det"),
     "parity": (parity, "fastestdet/x5_int8,ppocr_det/x5_int8,ppocr_det/x5_default,ppocr_rec/x5_int8,yolov5n/x5_int8"),
-    "workers": (workers, "ppocr_det"),
+    "workers": (qdq_workers, "ppocr_det"),
+    "x5_workers": (x5_workers, "ppocr_det"),
     "memory": (memory, "yolov5n"),
     "depth": (depth, "200,2000"),
 }
