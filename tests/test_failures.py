@@ -3,9 +3,12 @@
 import os
 import signal
 import subprocess
+import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 import clusters
@@ -171,8 +174,14 @@ def test_an_interrupted_run_leaves_nothing(job, tmp_path, send, number):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     )
     await_measurements(run, tmp_path, 1)
-    home = Path(clusters.workers_under(run.pid)[0].environ()["HOME"])
+    worker = clusters.workers_under(run.pid)[0]
+    home = Path(worker.environ()["HOME"])
+    worker.suspend()  # so that the signal finds the run inside Ray, waiting for a long task
+    time.sleep(1)
     send(run.pid, number)
+    time.sleep(1)
+    with suppress(psutil.NoSuchProcess):
+        worker.resume()
     finish(run, 130)
     until(mark.is_gone)
     assert not home.exists()

@@ -18,7 +18,7 @@ from qbisect.options import with_job_options
 from qbisect.runner import run_job
 from qbisect.service.commands import add_service_commands
 
-BAD_INPUT, INTERRUPTED = 2, 130
+BAD_INPUT = 2
 DEMO_SAMPLES, DEMO_SEED = 48, 2  # the demo model was neither trained nor calibrated on this seed
 
 app = typer.Typer(
@@ -74,7 +74,8 @@ def _run(job: Job) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))  # so that workers and folders are cleaned up
+    # As for Ctrl-C, workers and folders are cleaned up. Inside Ray, any other exit would get the status 1.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     atexit.register(gc.freeze)  # collecting the models would only delay the exit
     try:
         app()
