@@ -75,11 +75,11 @@ class Bench:
         return self.work / name
 
     def run(self, name: str, *arguments: object, workers: int = 1, pinned: bool = True) -> tuple[Figures, Figures]:
-        """The figures of a run from nothing, and its result. Ray's workers are not our children: no CPU time."""
+        """The figures of a run from nothing, and its result. The CPU time leaves out Ray's workers."""
         out = self.fresh(name)
-        wall_s = self.timed(*QBISECT, *arguments, "--workers", workers, "-o", out, pinned=pinned)["wall_s"]
+        times = self.timed(*QBISECT, *arguments, "--workers", workers, "-o", out, pinned=pinned)
         result = json.loads((out / "result.json").read_text())
-        return {"wall_s": wall_s, "verdict": result["verdict"], "probes": result["work"]["probes"]}, result
+        return times | {"verdict": result["verdict"], "probes": result["work"]["probes"]}, result
 
     def pair(self, model: str, samples: Path | None = None) -> list[object]:
         folder = self.corpus / model
@@ -127,10 +127,10 @@ def remedies(bench: Bench, model: str) -> Figures:
 
 
 def x5(bench: Bench, model: str, *arguments: object, build: str = "x5_int8") -> Figures:
-    """The whole loop with two workers; then the emitted config is built afresh and judged."""
-    config = bench.corpus / model / build / "model.yaml"
-    figures, _ = bench.run(f"x5_{model}", "--hb-config", config, *arguments, workers=2, pinned=False)
-    return figures | built_and_judged(bench, model, bench.work / f"x5_{model}")
+    """The whole loop on one core; then the emitted config is built afresh and judged."""
+    name = "_".join(map(str, (model, build, *arguments))).replace("--", "")
+    figures, _ = bench.run(name, "--hb-config", bench.corpus / model / build / "model.yaml", *arguments)
+    return figures | built_and_judged(bench, model, bench.work / name)
 
 
 def built_and_judged(bench: Bench, model: str, folder: Path) -> Figures:

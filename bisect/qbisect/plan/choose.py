@@ -102,6 +102,18 @@ class Planner:
         self.point(moves[: len(moves) // 3])  # so that the frontier shows what much less would buy
         return self._pruned(moves, goal)
 
+    def extended(self, moves: Sequence[Move], more: float) -> Point:
+        """A plan with the next moves of the order, as many as should add so much to its score."""
+        score = self.point(moves).score
+        if not self.int8.score <= score < score + more < self.ceiling.score:
+            return self.cheapest(min(score + more, self.ceiling.score))
+        left, taken = self._share_to_leave(score + more) / self._share_to_leave(score), set(moves)
+        while True:
+            rest = [(move, gain) for move, gain in self.ranked() if move not in taken]
+            added = [move for move, _ in rest[: _length_to_leave(left, rest)]]
+            if not self.rounding.bisection.isolate(self._sites(added)):
+                return self.point([*moves, *added])
+
     def _widened(self, move: Move) -> list[str]:
         return [slot for slot, bits in move.recipe.bits.items() if bits >= WIDE and slot in self._site_of]
 
@@ -130,8 +142,7 @@ class Planner:
         return (floor**recover - floor) / (1 - floor)
 
     def _predicted_length(self, left: float) -> int:
-        gained = list(accumulate(gain for _, gain in self.ranked()))
-        return next(length for length, gain in enumerate(gained, 1) if gain >= (1 - left) * gained[-1])
+        return _length_to_leave(left, self.ranked())
 
     def _look_closer(self, length: int) -> None:
         """Spend samples where they can change the plan: on the moves that are nearly in it, or nearly out."""
@@ -146,6 +157,8 @@ class Planner:
 
     def _pruned(self, moves: list[Move], goal: float) -> Point:
         """Drop what the goal is clearly met without. Probes cannot see that, as each is blind to the other errors."""
+        if len(moves) > PRUNING_TRIES and not self._clearly_meets(self.rows(moves), goal):
+            return self.point(moves)  # fewer moves would only by luck
         doubtful = moves[:-1] if len(moves) <= PRUNING_TRIES else moves[len(moves) // 3 :]
         # Float first: beside it, 16 bits for the same tensor seem needless.
         doubtful = sorted(doubtful, key=lambda move: FLOAT not in move.recipe.bits.values())
@@ -165,3 +178,9 @@ class Planner:
 
     def _rows_of(self, plans: Sequence[Sequence[Move]]) -> list[Rows]:
         return self.meter.rows([self.meter.simulated(recipe_of(moves)) for moves in plans])
+
+
+def _length_to_leave(left: float, ranked: Sequence[tuple[Move, float]]) -> int:
+    """How many moves it takes until only this share of all their gain is left."""
+    gained = list(accumulate(gain for _, gain in ranked))
+    return next(length for length, gain in enumerate(gained, 1) if gain >= (1 - left) * gained[-1])

@@ -16,12 +16,12 @@ from qbisect.job.progress import BUILDING, PLANNING
 from qbisect.measure.meter import FLOAT_MODEL, Meter
 from qbisect.metrics.scoring import Rows
 from qbisect.plan.ladder import Ladder, Moves, Rung
-from qbisect.plan.trials import Trial, is_too_slow, measure_trials
+from qbisect.plan.trials import EXCESS, Trial, is_too_slow, measure_trials
 from qbisect.remedies.protocol import cost_of, recipe_of
 from qbisect.targets.protocols import Artefact, Toolchain
 from qbisect.twin.recipe import Recipe
 
-TIMINGS, FITS, PROOFS = 4, 4, 3  # the most of each, in one search
+TIMINGS, FITS, PROOFS = 5, 4, 3  # the most of each, in one search
 KEPT = 2  # builds, for the plan itself
 FULL_PRICE = 3.0  # a first guess: all int16 adds this many times the latency of int8
 USED_UP = 0.85  # of the latency that may be added
@@ -51,6 +51,7 @@ class Climber:
         job, free = self._inputs.job, self._ladder.free
         if job.goal is None or self.trials:  # a goal needs the top only once a lower rung has failed it
             self._prove(self._highest)
+            self._prove_without_int16()
         aim = aim_for(self.best.score if self.knows_best else self._meter.metric.score(self._perfect))
         self._first_aim = min(self._first_aim, aim)
         aim = max(self._first_aim, aim - self._flattery)  # a higher one was set from the score of a fitted plan
@@ -96,6 +97,16 @@ class Climber:
     def _highest(self) -> Rung:
         self.knows_best = True
         return min(self._ladder.free, self._ladder.rung(self._order()), key=lambda rung: rung.unseen_loss)
+
+    def _prove_without_int16(self) -> None:
+        """A compiler computes int16 less exactly than it is simulated, and may lose more by it than it gains."""
+        if not self._built or self._toolchain.faithful:
+            return
+        asked, top = max(self._built.items(), key=lambda built: built[1].score)
+        if self._unseen_loss(top) > EXCESS * self._ladder.rung(asked).unseen_loss:
+            narrow = self._ladder.rung(self._ladder.narrow(asked))
+            if narrow.unseen_loss < self._unseen_loss(top):
+                self._prove(lambda: narrow)
 
     def _lowest(self, aim: float) -> Rung:
         """Between two fitted rungs, the score is taken to rise with the logarithm of the error that is left."""
@@ -151,7 +162,7 @@ class Climber:
     def _time(self, asked: Moves, quick: Toolchain) -> None:
         self._meter.gate.progress.enter(BUILDING)
         if not self._usual_us:
-            speed = (self.given if quick is self._toolchain else self._timed_given(self.given, quick)).artefact.speed
+            speed = self._timed_given(self.given, quick).artefact.speed
             self._usual_us = speed.latency_us if speed else 0
         twin, moves = self._ladder.unfitted(asked)
         (artefact,) = quick.build(twin, [recipe_of(moves)])
@@ -198,13 +209,16 @@ class Climber:
             self._builds += 1
             (trial,) = measure_trials(self._meter, self._toolchain, [(rung.moves, artefact)])
             trial = replace(trial, guards=self._guards, twin=rung.twin)
-            if not artefact.probe or artefact.spoiled:
-                return trial
-            # On the fit's own samples, the simulation has learnt some of its rounding errors by heart.
-            (unseen,) = self._meter.rows([artefact.probe], self._ladder.unseen, self._toolchain.reference)
-            if self._meter.metric.loss(unseen).sum() <= FAULTY * rung.unseen_loss:
+            if not artefact.probe or artefact.spoiled or self._unseen_loss(trial) <= FAULTY * rung.unseen_loss:
                 return trial
             faults = self._toolchain.faults(artefact)
             if faults.guards.formats <= self._guards.formats:
                 return replace(trial, faults=faults)
             self._guards = Recipe.union([self._guards, faults.guards])
+
+    def _unseen_loss(self, trial: Trial) -> float:
+        """On the fit's own samples, the simulation has learnt some of its rounding errors by heart."""
+        if not trial.artefact.probe:
+            return np.inf
+        (unseen,) = self._meter.rows([trial.artefact.probe], self._ladder.unseen, self._toolchain.reference)
+        return float(self._meter.metric.loss(unseen).sum())

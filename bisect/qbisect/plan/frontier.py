@@ -8,7 +8,6 @@ import numpy as np
 GALLOP = 1.5
 CLOSE_ENOUGH = 0.1  # of the length: finer steps are smaller than the noise between two plans
 NEAR = 2.0  # prefixes within this factor of a length tell of its score
-SECOND_TRIES = 4
 
 
 def bracket(meets: Mapping[int, bool], longest: int) -> tuple[int, int]:
@@ -36,15 +35,17 @@ def shortest(meets: Callable[[int], bool], guess: int, longest: int) -> int:
 
 
 def reconsidered(scores: Mapping[int, float], measure: Callable[[int], float], goal: float, passed: int) -> int:
-    """A prefix can fail by luck too. So try shorter ones, from where a line through the scores meets the goal."""
+    """A prefix can fail by luck too. So try where a line through the scores meets the goal.
+
+    That one may miss it by as much as the others scatter: a build rolls that luck again.
+    """
     scores = {length: score for length, score in scores.items() if passed / NEAR <= length <= passed * NEAR}
-    for _ in range(SECOND_TRIES if len(scores) > 2 else 0):
-        slope, level = np.polyfit(np.log(list(scores)), list(scores.values()), 1)
-        untried = (length for length in range(min(scores), passed) if length not in scores)
-        length = next((length for length in untried if level + slope * math.log(length) >= goal), None)
-        if length is None or slope <= 0:
-            break
-        scores[length] = measure(length)
-        if scores[length] >= goal:
-            return length
-    return passed
+    if len(scores) <= 2:
+        return passed
+    logs, values = np.log(list(scores)), np.array(list(scores.values()))
+    slope, level = np.polyfit(logs, values, 1)
+    lengths = (length for length in range(min(scores), passed) if level + slope * math.log(length) >= goal)
+    length = next(lengths, None)
+    if length is None or slope <= 0:
+        return passed
+    return length if measure(length) >= goal - np.std(values - level - slope * logs) else passed

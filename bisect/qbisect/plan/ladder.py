@@ -9,6 +9,7 @@ import heapq
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from statistics import median
 
 from qbisect.diagnose.findings import Findings
 from qbisect.inputs import Inputs
@@ -96,7 +97,16 @@ class Ladder:
         moves = [move for remedy in self._inputs.remedies for move in remedy.propose(findings, self._target)]
         gained = sorted(zip(gates, self._gate_gains(gates), strict=True), key=_worth)
         priced = self._priced(split, moves, None if gates else goal) if moves else []
-        self.gains = {move: gain for move, gain in heapq.merge(gained, priced, key=_worth) if gain > 0}
+        gate_at = {slot: (gate, max(gain, 0)) for gate, gain in gained for slot in gate.recipe.slots}
+        for move, gain in heapq.merge(gained, priced, key=_worth):
+            if gain > 0:
+                # int16 was ranked with all gates split. Around a whole one, it needs a slow and coarse lookup table.
+                self.gains |= dict(gate_at[slot] for slot in sorted(move.recipe.slots) if slot in gate_at)
+                self.gains[move] = gain
+
+    def narrow(self, moves: Moves) -> Moves:
+        """Those that leave all tensors in int8."""
+        return tuple(move for move in moves if move in self._gate_of)
 
     def _priced(self, split: Prepared, moves: Sequence[Move], goal: float | None) -> list[tuple[Move, float]]:
         """The moves with their gains. Those of the planner's own plan come first."""
@@ -135,7 +145,12 @@ class Ladder:
         return self._prepared[names]
 
     def _gate_gains(self, gates: Sequence[Move]) -> list[float]:
-        """The error of the quantizers around each, less that of those around it when it is split."""
+        """The error of the quantizers around each, less that of those around it when it is split.
+
+        Much of either is a shift that the fit removes, so a low gain may be luck. None counts less than the median.
+        """
+        if not gates:
+            return []
         errors = []
         for prepared in (self._prepare(()), self._prepare(gates)):
             twin, probes = prepared.steering.twin, []
@@ -143,7 +158,8 @@ class Ladder:
                 around = (twin.by_slot[slot] for slot in sorted(move.recipe.slots) if slot in twin.by_slot)
                 probes.append(Simulated(tuple(Quantize(q.slot, q.grid) for q in around)))
             errors.append([error * prepared.loss for error in prepared.steering.errors(probes)])
-        return [before - after for before, after in zip(*errors, strict=True)]
+        gains = [before - after for before, after in zip(*errors, strict=True)]
+        return [max(gain, median(gains)) for gain in gains]
 
     def _fit(self, asked: Moves, ways: Sequence[Sequence[str]]) -> list[Rung]:
         meter, metric = self._meter, self._meter.metric

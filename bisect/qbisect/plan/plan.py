@@ -186,7 +186,7 @@ def _proven(goal: Goal, planner: Planner, prover: Prover, toolchain: Toolchain, 
     def lengthen(more: float) -> None:
         nonlocal first
         if toolchain.faithful:
-            first = planner.cheapest(min(planner.point(first).score + more, planner.ceiling.score)).moves
+            first = planner.extended(first, more).moves
 
     return _aiming_higher(goal, toolchain, prover.given, prove, lengthen)
 

@@ -69,7 +69,7 @@ class Toolchain(ABC):
 
     @property
     def quick(self) -> "Toolchain":
-        """One that builds sooner, and whose latencies are in about the same ratios."""
+        """One whose builds are only good for their latencies, which are in about the same ratios."""
         return self
 
     @abstractmethod

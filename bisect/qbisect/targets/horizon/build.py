@@ -95,8 +95,11 @@ def source_files(path: Path) -> list[Path]:
     return [path, *external_files(path)] if path.suffix.lower() == ".onnx" else [path]
 
 
-def build_sources(config: HbConfig) -> tuple[dict[str, Path], Changes]:
-    """The files that a build reads, by their places in its folder, and the settings that name those places."""
+def build_sources(config: HbConfig, samples: int | None = None) -> tuple[dict[str, Path], Changes]:
+    """The files that a build reads, by their places in its folder, and the settings that name those places.
+
+    `samples` is the most calibration files for each input.
+    """
     if "/" in config.prefix:  # hb_mapper would write outside the folder that it is given
         raise InputError(
             f"{config.path}: output_model_file_prefix holds a folder. Give only a name, and the folder as working_dir."
@@ -112,6 +115,7 @@ def build_sources(config: HbConfig) -> tuple[dict[str, Path], Changes]:
                     f"{config.path}: its {key} {given} is missing or empty. Correct the path. "
                     "It starts at the config's folder, and must hold outside any container."
                 )
+            found = found[:samples] if key == "cal_data_dir" else found
             places.append(str(folder / path.name))  # the name stays: a folder's may say what type its files are
             files |= {str(folder / file.relative_to(path.parent)): file for file in found}
         settings[section, key] = ";".join(places) or None

@@ -12,6 +12,7 @@ class Chip:
     images_are_int8: bool = False
     int16_by_channel: bool = True  # whether int16 works on an activation with a scale for each channel
     int16_into_strided_groups: bool = True  # or such a Conv has its input set back to int8, after calibration
+    sum_bytes: int = 0  # moved for each output of a Conv that reads int16
 
 
 X3 = Chip("X3", has_int16=False, images_are_int8=True)
@@ -22,6 +23,7 @@ X5 = Chip(
     images_are_int8=True,
     int16_by_channel=False,
     int16_into_strided_groups=False,
+    sum_bytes=8,  # it runs once for each byte of its input, and int32 sums are stored and loaded in between
 )
 S100 = Chip("S100")
 

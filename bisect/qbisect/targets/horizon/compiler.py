@@ -61,6 +61,7 @@ class Compiled(Artefact):
 
 class Compiler(Toolchain):
     basis, effort, faithful = "compiled", 600, False
+    _samples: int | None = None  # the most that it calibrates on
 
     def __init__(
         self, meter: Meter, pair: Pair, target: Target, build: Build, chip: Chip, budget: int, timed: bool = False
@@ -76,9 +77,7 @@ class Compiler(Toolchain):
 
     @cached_property
     def quick(self) -> Toolchain:
-        if self._level in FAST_LEVELS:
-            return self
-        return Compiler(self._meter, self._pair, self._target, self._build, self._chip, self.budget)
+        return _Timing(self._meter, self._pair, self._target, self._build, self._chip, self.budget)
 
     def given(self) -> Artefact:
         return self._given
@@ -131,7 +130,7 @@ class Compiler(Toolchain):
     @cached_property
     def _sources(self) -> tuple[dict[str, str], Changes]:
         """The files that a build reads, as blobs by their places in its folder, and the settings that name them."""
-        files, settings = build_sources(self._config)
+        files, settings = build_sources(self._config, self._samples)
         return {place: self._meter.catalog.add_lazily(file.read_bytes) for place, file in files.items()}, settings
 
     def _build_all(self, plans: Sequence[tuple[Twin, Recipe | None]]) -> list[Artefact]:
@@ -148,9 +147,10 @@ class Compiler(Toolchain):
             (COMPILER, "debug"): True,
             (MODEL, "debug_mode"): None,
         }
-        if recipe is None:
+        if recipe is None or not (recipe or twin.applied):
             settings = in_force(self._config, dict(twin.applied.settings) or as_chosen(self._build))
-            changes |= {(CALIBRATION, key): value for key, value in all_int16(settings).items()}
+            settings = all_int16(settings) if recipe is None else settings
+            changes |= {(CALIBRATION, key): value for key, value in settings.items()}
             recipe = Recipe()
         for name, content in self._target.models(twin, recipe).items():
             files, changes[MODEL, "onnx_model"] = files | {name: catalog.add(content)}, name
@@ -205,6 +205,12 @@ class Compiler(Toolchain):
         if built.speed and self._given.speed and built.speed.subgraphs > self._given.speed.subgraphs:
             return tr("it splits the model into more BPU subgraphs")
         return None
+
+
+class _Timing(Compiler):
+    """Calibration takes most of a build's time, and the ranges that it finds change no latency."""
+
+    _samples = 1
 
 
 def _stray_inputs(integer: onnx.ModelProto, given: onnx.ModelProto) -> list[str]:

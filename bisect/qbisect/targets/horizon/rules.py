@@ -18,7 +18,6 @@ from qbisect.wording import tr
 
 MACS_FOR_A_BYTE = 64  # about how many multiplications take as long as moving one byte
 CPU_SLOWDOWN = 100
-GATE_SHARE = 1 / 3  # of what int16 would cost in the same Conv, for a second one in int8
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Rules:
         """Of running the Conv before this slot twice, and multiplying the two."""
         topology = self.twin.topology
         work = macs(topology, topology.producers[topology.origin(slot)]) / MACS_FOR_A_BYTE
-        return GATE_SHARE * ((topology.elements(slot) or 1) + work)
+        return (topology.elements(slot) or 1) + work
 
     def _int16_groups(self) -> list[Group]:
         # The compiler gives one type to all tensors that Concat, Reshape and their kin join, whatever their scales.
@@ -115,7 +114,8 @@ class Rules:
         moved = (topology.elements(quantizer.slot) or 1) * (1 + len(readers))
         denser = (attributes(node).get("group", 1) if self._must_be_dense(node) else 1 for node in readers)
         further = ((2 * times - 1) * macs(topology, node) for times, node in zip(denser, readers, strict=True))
-        return moved + sum(further) / MACS_FOR_A_BYTE
+        sums = sum(topology.elements(node.output[0]) or 1 for node in readers if node.op_type == "Conv")
+        return moved + self.chip.sum_bytes * sums + sum(further) / MACS_FOR_A_BYTE
 
     def _readers(self, quantizer: Quantizer) -> list[onnx.NodeProto]:
         return [node for node, _ in self.twin.topology.users(quantizer.slot)]
