@@ -240,6 +240,7 @@ class Prescription(Record):
 
     overrides: list[Override]
     layers: list[Layer] = []
+    ranges: list[Tensor] = []  # of all activations, where the config is for float_fitted.onnx
     hb_config: str | None = None  # the user's config as it holds from the output folder, without the overrides
 
 

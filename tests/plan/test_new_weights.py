@@ -1,14 +1,17 @@
 """Plans that change weights, on QDQ twins. Each is confirmed by a run of mixed.onnx on new samples."""
 
+import json
+
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from onnxruntime.quantization import QuantType
+from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
 
 from jobs import run_inline
-from models import Net, chain, make_twins
+from models import Feeds, Net, chain, make_twins, residual
 from qbisect.targets.emit import emit
+from qbisect.twin.pair import load_pair
 
 FITS = "bias_correction,rounding,refit"
 
@@ -52,7 +55,6 @@ def test_equalising_fixes_uneven_channels_with_no_int16(tmp_path, settings):
     assert result["verdict"] == "fixed" and result["plan"]["quantizers"] == 0
     assert "expand" in changed(result)["equalise"]
     assert sqnr_db(twins, tmp_path / "out/mixed.onnx") > before + 8
-    assert any("only mixed.onnx holds" in note for note in result["notes"])
 
 
 def test_a_fit_cures_coarse_weights_and_keeps_their_codes_as_few(tmp_path):
@@ -86,7 +88,36 @@ def test_no_fit_sees_a_held_out_sample(tmp_path):
     assert changed(result) and files[0] == files[1]
 
 
-def test_emit_says_that_its_file_cannot_hold_new_weights(tmp_path):
-    run_inline(**make_twins(tmp_path, wide_layers(), reduce_range=True).options(remedies=FITS, goal=60))
-    _, notes = emit(tmp_path / "out", "aimet")
-    assert any("Only mixed.onnx holds" in note and "rounding" in note for note in notes)
+def test_the_overrides_give_the_same_score_from_the_fitted_float_model(tmp_path):
+    twins = make_twins(tmp_path, uneven(), per_channel=True, reduce_range=True)
+    before = sqnr_db(twins, twins.quantized_model)
+    result = run_inline(**twins.options(remedies=f"equalise,least_error,{FITS}", metric="sqnr", goal=99))
+    assert any("is for float_fitted.onnx" in note for note in result["notes"])
+    overrides = json.loads((tmp_path / "out/ort_overrides.json").read_text())
+    for (entry,) in overrides.values():
+        entry |= {end: np.array(entry[end], "f") for end in ("rmin", "rmax")}
+        entry["quant_type"] = QuantType[entry["quant_type"]]
+    settings = {"per_channel": True, "reduce_range": True, "extra_options": {"TensorQuantOverrides": overrides}}
+    quantize_static(tmp_path / "out/float_fitted.onnx", tmp_path / "again.onnx", Feeds(twins.feeds), **settings)
+    planned = sqnr_db(twins, tmp_path / "out/mixed.onnx")
+    assert planned > before + 2 and sqnr_db(twins, tmp_path / "again.onnx") == pytest.approx(planned, abs=0.5)
+
+
+def test_encodings_have_the_ranges_of_the_fitted_model(tmp_path):
+    result = run_inline(**make_twins(tmp_path, uneven()).options(remedies="equalise", metric="sqnr", goal=99))
+    path, notes = emit(tmp_path / "out", "aimet")
+    scales = {each["name"]: each["scale"] for each in json.loads(path.read_text())["activation_encodings"]}
+    shipped = load_pair(tmp_path / "out/float_fitted.onnx", tmp_path / "out/mixed.onnx").twin
+    assert scales == {q.tensor: pytest.approx(list(q.grid.scales)) for q in shipped.quantizers}
+    assert scales != {layer["tensor"]: layer["scales"] for layer in result["layers"]}
+    assert any("is for float_fitted.onnx" in note for note in notes)
+
+
+def test_weights_that_were_folded_before_quantizing_are_only_in_the_mixed_model(tmp_path):
+    onnx.save(residual(), tmp_path / "unfolded.onnx")
+    quant_pre_process(tmp_path / "unfolded.onnx", tmp_path / "folded.onnx", skip_symbolic_shape=True)
+    twins = make_twins(tmp_path, residual(), quantized_from=onnx.load(tmp_path / "folded.onnx"), reduce_range=True)
+    result = run_inline(**twins.options(remedies=FITS, goal=60))
+    assert "float_fitted.onnx" not in result["files"]
+    assert any("only mixed.onnx holds" in note for note in result["notes"])
+    assert any("Only mixed.onnx holds" in note and "rounding" in note for note in emit(tmp_path / "out", "aimet")[1])

@@ -236,6 +236,22 @@ def test_bisection_needs_few_more_probes_for_ten_times_the_items():
     assert probes_for(2000) <= 2 * probes_for(200) <= 100
 
 
+def test_spread_error_takes_a_bounded_number_of_probes_and_hides_no_fault():
+    def probes_for(count):
+        asked = []
+
+        def probe(windows, effort):
+            asked.extend(windows)
+            return [len(window) / count + 0.05 * (count // 3 in window) for window in windows]
+
+        bisection = Bisection(count, probe)
+        bisection.resolve(0.1)
+        assert bisection.singles[count // 3] > 0.05
+        return len(asked)
+
+    assert probes_for(20_000) < 1.1 * probes_for(2000) < 500
+
+
 @pytest.mark.parametrize("guess", [1, 7, 30, 100])
 def test_the_frontier_finds_the_shortest_passing_prefix_from_any_guess(guess):
     assert 30 <= frontier.shortest(lambda length: length >= 30, guess, 100) <= 33

@@ -10,6 +10,8 @@ from qbisect import schema
 WAYS = 4
 SPLIT_FULLY = 6
 ROUNDS_TO_RANK = 6  # enough to follow one fault down through thousands of items
+# A probe's time grows with the model, so their number must not. Past this many windows, only loud ones are split.
+MOST_WINDOWS, LOUD = 320, 0.01  # of the error
 
 Prober = Callable[[Sequence[range], int], Sequence[float]]  # the error of each window, at a level of effort
 
@@ -107,7 +109,10 @@ class Bisection:
         return leaves
 
     def _split(self, windows: Sequence[Window]) -> bool:
-        cuts = [(window, piece) for window in windows if len(window.items) > 1 for piece in _pieces(window.items)]
+        leaves, wide = self.leaves, sorted((w for w in windows if len(w.items) > 1), key=_error, reverse=True)
+        room, loud = (MOST_WINDOWS - len(leaves)) / (WAYS - 1), LOUD * sum(map(_error, leaves))
+        chosen = (window for at, window in enumerate(wide) if at < room or window.error > loud)
+        cuts = [(window, piece) for window in chosen for piece in _pieces(window.items)]
         for (window, piece), error in zip(cuts, self._probe([piece for _, piece in cuts], 0), strict=True):
             window.children.append(Window(piece, error))
         return bool(cuts)

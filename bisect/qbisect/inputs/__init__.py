@@ -24,7 +24,6 @@ from qbisect.targets import Target, target_named
 from qbisect.targets.horizon.build import Build, find_build
 from qbisect.targets.horizon.config import MODEL, HbConfig
 from qbisect.targets.horizon.first_build import build_first
-from qbisect.targets.horizon.pinning import PINNED_MODEL
 from qbisect.targets.horizon.rewriting import REWRITTEN_MODEL
 from qbisect.twin.pair import Pair
 from qbisect_workers.tasks.blobs import Catalog, unpack
@@ -97,7 +96,7 @@ def open_inputs(job: Job, wishes: Wishes | None = None) -> Inputs:
         truth=task.truth,
         wished=wishes.moves(pair.twin, target) if wishes else (),
     )
-    models = [output_folder.MIXED] if pair.twin.is_qdq else [REWRITTEN_MODEL, PINNED_MODEL]
+    models = [output_folder.MIXED if pair.twin.is_qdq else REWRITTEN_MODEL, output_folder.FITTED]
     output_folder.check_not_overwritten(job.output, [target.file, *models], inputs.user_files)
     return inputs
 

@@ -13,6 +13,7 @@ from qbisect import schema
 from qbisect.errors import InputError
 
 RESULT, REPORT, MIXED, INT8 = "result.json", "report.html", "mixed.onnx", "int8.onnx"
+FITTED = "float_fitted.onnx"
 STATE = ".qbisect"  # the lock, and these:
 MEASUREMENTS, JOB, WRITTEN = "measurements.sqlite", "job.json", "written.json"
 

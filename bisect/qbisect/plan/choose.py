@@ -17,6 +17,7 @@ from qbisect.remedies.protocol import NOTICEABLE, Move, cost_of, recipe_of
 from qbisect.twin.recipe import FLOAT, WIDE
 
 CLOSE_CALL = 3.0  # moves within this factor of the plan's last one, in gain for cost, get more samples
+MOST_CLOSE_CALLS = 48
 FAR_SHORT = 0.15  # of the way from int8 to the goal
 PRUNING_TRIES = 6
 PRUNING_CONFIDENCE = 0.8
@@ -76,10 +77,8 @@ class Planner:
             self.points[key] = Point(tuple(moves), self.meter.metric.score(self.rows(moves)))
         return self.points[key]
 
-    def cheapest(self, goal: float) -> Point:
-        """The goal must not lie above the ceiling, unless int8 does too."""
-        if goal <= self.int8.score:
-            return self.int8
+    def resolve(self, goal: float) -> int:
+        """Make the order exact as far as a goal between int8 and the ceiling needs. Returns about how far that is."""
         left = self._share_to_leave(goal)
         self.rounding.resolve(left)
         self._probe_shifts(self._predicted_length(left))
@@ -89,6 +88,13 @@ class Planner:
             length = min(math.ceil(length * frontier.GALLOP), len(self.moves))
             self._isolate(length)
         self._look_closer(length)
+        return length
+
+    def cheapest(self, goal: float) -> Point:
+        """The goal must not lie above the ceiling, unless int8 does too."""
+        if goal <= self.int8.score:
+            return self.int8
+        length = self.resolve(goal)
         tried = {len(self.moves): self.order}  # kept, as looking inside windows changes the order
 
         def score(length: int) -> float:
@@ -151,8 +157,9 @@ class Planner:
         self._probe_shifts(length)
         worths = self._worths()
         last_in, first_out = worths[length - 1][1], worths[min(length, len(worths) - 1)][1]
-        close = [move for move, worth in worths if last_in / CLOSE_CALL < worth < first_out * CLOSE_CALL]
-        self.rounding.bisection.sharpen(self._sites(close), 1)
+        close = [pair for pair in worths if 0 < last_in / CLOSE_CALL < pair[1] < first_out * CLOSE_CALL]
+        close.sort(key=lambda pair: abs(math.log(pair[1] / last_in)))
+        self.rounding.bisection.sharpen(self._sites([move for move, _ in close[:MOST_CLOSE_CALLS]]), 1)
         self.rounding.probe_shifts(last_in * self._least_cost)
 
     def _pruned(self, moves: list[Move], goal: float) -> Point:

@@ -29,7 +29,7 @@ from qbisect_workers.tasks.probes import Simulated
 
 UNSEEN_EVERY = 4  # of the search's samples, these are kept from the fit
 WORTHWHILE = 0.99  # of the gain: the order stops here, as the rest buys latency and little else
-RESOLVED = 0.8  # of the way to the ceiling, where the order is made exact if there is no goal
+RESOLVED = 0.7  # of the way to the ceiling: the order is made exact that far, or as far as a goal needs
 
 Moves = tuple[Move, ...]
 
@@ -88,7 +88,7 @@ class Ladder:
         return prepared.meter.twin, prepared.resolved(moves)
 
     def rank(self, goal: float | None) -> None:
-        """Make the order, most exactly around the plan that may reach this goal."""
+        """Make the order."""
         splits = self._target.gates(self._twin) if {Gates.name, Equalise.name} <= self._names else {}
         gates = [Move(Recipe.of(Format(slot, Gates.name) for slot in g.slots), g.cost) for g in splits.values()]
         self._gate_of = dict(zip(gates, splits, strict=True))
@@ -109,19 +109,17 @@ class Ladder:
         return tuple(move for move in moves if move in self._gate_of)
 
     def _priced(self, split: Prepared, moves: Sequence[Move], goal: float | None) -> list[tuple[Move, float]]:
-        """The moves with their gains. Those of the planner's own plan come first."""
         proposed = dict(zip(split.resolved(moves), moves, strict=True))
         planner = Planner(split.steering, list(proposed), self._target.most_groups)
         low, high = planner.int8.score, planner.ceiling.score
         aim = low + RESOLVED * (high - low)
         if goal is not None:
-            aim = goal - (self._meter.metric.score(self.free.rows) - low)
-        first = planner.cheapest(min(aim, high)).moves
+            aim = max(aim, goal - (self._meter.metric.score(self.free.rows) - low))
+        if low < high:
+            planner.resolve(min(aim, high))
         # What is left of the weights' error is only a guess, so wider weights are the last resort.
         slots = split.meter.twin.by_slot.keys()
-        ranked = sorted(
-            planner.ranked(), key=lambda pair: (slots.isdisjoint(pair[0].recipe.slots), pair[0] not in first)
-        )
+        ranked = sorted(planner.ranked(), key=lambda pair: slots.isdisjoint(pair[0].recipe.slots))
         had = [0.0, *accumulate(max(gain, 0) for _, gain in ranked)]
         count = sum(before < WORTHWHILE * had[-1] for before in had)
         return [(proposed[move], gain * split.loss) for move, gain in ranked[:count]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from qbisect import schema
 from qbisect.diagnose.findings import Findings
 from qbisect.inputs import Inputs
-from qbisect.job.output_folder import INT8, MIXED
+from qbisect.job.output_folder import FITTED, INT8, MIXED
 from qbisect.job.progress import BUILDING, PLANNING
 from qbisect.measure.meter import Meter
 from qbisect.metrics.scoring import Rows
@@ -22,6 +22,7 @@ from qbisect.remedies.refitting import Refitting
 from qbisect.remedies.settings import Settings
 from qbisect.targets.protocols import Toolchain
 from qbisect.targets.simulation import Simulation
+from qbisect.twin.fitted import fitted_float
 from qbisect.twin.onnx_files import stand_alone
 from qbisect.twin.recipe import Recipe
 from qbisect.twin.twin import Twin
@@ -44,6 +45,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     speed: tuple[schema.Speed, ...] = ()  # on this CPU
     remade: bytes = b""  # the model to ship, if it was made again from the float one
+    fitted: bytes = b""  # the user's float model with its weights, for a QDQ twin
 
     @property
     def moves(self) -> tuple[Move, ...]:
@@ -124,6 +126,13 @@ def _with_new_weights(inputs: Inputs, findings: Findings, meter: Meter, toolchai
     plan = _never_worse(meter, plan)
     if not (plan.twin.is_qdq and any(each.is_record for each in plan.twin.applied.formats)):
         return plan
+    if fitted := fitted_float(inputs.pair, plan.twin):
+        note = tr(
+            "The plan changes weights or ranges. So {file} is for {model}, and not for your own float model.",
+            file=inputs.target.file,
+            model=FITTED,
+        )
+        return replace(plan, fitted=fitted.SerializeToString(), notes=(*plan.notes, note))
     note = tr(
         "The plan changes weights or ranges that only mixed.onnx holds. Ship that file: quantizing again with "
         "{file} does not give it.",
@@ -170,6 +179,8 @@ def model_files(inputs: Inputs, plan: Plan) -> dict[str, bytes]:
     models = {MIXED: plan.remade} if plan.remade else inputs.target.models(plan.twin, plan.recipe)
     if MIXED in models and not (plan.changes or plan.remade) and not inputs.target.as_written:
         models[MIXED] = inputs.pair.given.SerializeToString()
+    if plan.fitted:
+        models[FITTED] = plan.fitted
     if inputs.job.quantizes_first:
         models[INT8] = inputs.pair.quantized_path.read_bytes()
     return {name: content for model in models.items() for name, content in stand_alone(*model).items()}

@@ -22,7 +22,7 @@ from qbisect.plan.trials import Trial
 from qbisect.plan.verdict import Verdict, caveats, gap_closed
 from qbisect.remedies.protocol import Move, cost_of, recipe_of
 from qbisect.report import portraits
-from qbisect.targets.overrides import describe_overrides
+from qbisect.targets.overrides import describe_overrides, describe_ranges
 from qbisect.twin.twin import Quantizer, Twin, Weight
 from qbisect.wording import tr
 
@@ -61,6 +61,7 @@ def describe(
         budget=_budget(findings),
         plan=_size(plan.twin, plan.moves, full_cost),
         overrides=describe_overrides(plan.twin, plan.recipe),
+        ranges=describe_ranges(plan.twin, plan.recipe) if plan.fitted else [],
         changes=_changes(plan),
         frontier=_frontier(plan, full_cost),
         builds=[_build(plan, trial) for trial in plan.builds],
@@ -143,8 +144,9 @@ def _culprits(inputs: Inputs, findings: Findings, plan: Plan) -> list[schema.Cul
 def _changes(plan: Plan) -> list[schema.Change]:
     nodes: dict[str, dict[str, None]] = {}
     tensors: list[Quantizer | Weight] = [*plan.twin.quantizers, *plan.twin.weights, *plan.twin.mended]
+    changes = plan.changes
     for each in tensors:
-        for remedy in plan.changes.remedies(each.slot):
+        for remedy in changes.remedies(each.slot):
             nodes.setdefault(remedy, {})[each.node] = None
     return [schema.Change(remedy=r, nodes=list(names), text=words_for(r)) for r, names in nodes.items() if r != "int16"]
 

@@ -25,7 +25,8 @@ class Aimet(Ort):
             raise InputError(f"--target {self.name}: the model has no fixed ranges to write. Ship mixed.onnx.")
         changed = {override.tensor: override for override in plan.overrides if ort_file.remedies_of(override) & WRITTEN}
         # To AIMET, a constant that is no weight is an activation.
-        activations = {layer.tensor: layer for layer in plan.layers if layer.tensor in changed or not layer.constant}
+        given = (layer for layer in plan.layers if layer.tensor in changed or not layer.constant)
+        activations = {each.tensor: each for each in (*given, *plan.ranges)}
         encodings = {
             "version": "1.0.0",
             "activation_encodings": [_encoding(changed.get(name, layer)) for name, layer in activations.items()],

@@ -32,6 +32,8 @@ def emit(folder: Path, target_name: str) -> tuple[Path, list[str]]:
         notes.append(f"{target.file} cannot express this part of the plan: {names}.")
     listed = {"unsigned", *(remedy for override in result.overrides for remedy in override.remedies)}
     lost = [change.remedy for change in result.changes if change.remedy not in listed]
-    if lost and output_folder.MIXED in result.files and target.name != "cpu":
+    if result.ranges:
+        notes.append(f"It is for {output_folder.FITTED}, which has the plan's weights, and not for your float model.")
+    elif lost and output_folder.MIXED in result.files and target.name != "cpu":
         notes.append(f"Only {output_folder.MIXED} holds these changes, and the score needs them: {listing(lost)}.")
     return folder / target.file, notes

@@ -33,6 +33,7 @@ def entries(plan: schema.Prescription) -> dict[str, list[dict[str, Any]]]:
     if not all(layer.scales for layer in plan.layers):  # a dynamic or a float16 model
         return {}
     found = {override.tensor: entry for override in plan.overrides if (entry := _entry(override))}
+    found |= {each.tensor: _type_of(each) | _range_of(each) for each in plan.ranges if each.axis is None}
     for override in plan.overrides:
         if override.scale_from and (kind := found.get(override.tensor, {}).get("quant_type", "")).endswith("16"):
             found.setdefault(override.scale_from, {})["quant_type"] = kind
@@ -57,9 +58,17 @@ def _entry(override: schema.Override) -> dict[str, Any]:
     remedies, is_activation = remedies_of(override), override.computed or override.readers
     if not (remedies & EXPRESSED or (override.bits == FLOAT and is_activation)):
         return {}
-    entry: dict[str, Any] = {"quant_type": f"Q{'Int' if override.signed else 'UInt'}{min(override.bits, 16)}"}
+    entry = _type_of(override)
     if "weights" in remedies:
         entry |= {"symmetric": override.symmetric} | ({} if override.axis is None else {"axis": override.axis})
     elif remedies & RANGES:
-        entry |= {"rmin": override.range[0], "rmax": override.range[1]}
+        entry |= _range_of(override)
     return entry
+
+
+def _type_of(tensor: schema.Tensor) -> dict[str, Any]:
+    return {"quant_type": f"Q{'Int' if tensor.signed else 'UInt'}{min(tensor.bits, 16)}"}
+
+
+def _range_of(tensor: schema.Tensor) -> dict[str, Any]:
+    return {"rmin": tensor.range[0], "rmax": tensor.range[1]}

@@ -43,6 +43,11 @@ def describe_overrides(twin: Twin, recipe: Recipe) -> list[schema.Override]:
     return overrides
 
 
+def describe_ranges(twin: Twin, recipe: Recipe) -> list[schema.Tensor]:
+    grids = ((q, twin.grid(q, recipe)) for q in twin.quantizers if not q.constant)
+    return [schema.Tensor(node=q.node, tensor=q.tensor, **describe_grid(grid)) for q, grid in grids if grid]
+
+
 def describe_grid(grid: Grid) -> dict[str, Any]:
     return {
         "bits": grid.bits,

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 import onnx
 
+from qbisect_workers.graph.condensing import condensed
 from qbisect_workers.graph.edits import Edit, Offset, apply_edits
 from qbisect_workers.graph.subgraphs import Extractor, declare_inputs, fed_inputs, shape_of
 from qbisect_workers.graph.weights import bytes_outside
@@ -90,6 +91,7 @@ class Simulator:
             model.CopyFrom(self._subgraphs[index])
             apply_edits(model, edits, self._swaps)
             model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in shown if name not in segment.outputs)
+            model = model if edits else condensed(model, self.extractor.values)
             declare_inputs(model, tensors, shapes)
             return OrtSession(model)
 

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
+from qbisect.job.output_folder import FITTED
 from qbisect.targets.horizon import config as settings
 from qbisect.targets.horizon.config import HbConfig, changed, merged
 from qbisect.targets.horizon.restructuring import COPY
@@ -20,7 +21,6 @@ from qbisect.twin.recipe import WIDE, Recipe
 from qbisect.twin.twin import Twin
 from qbisect_workers.graph.edits import Grid
 
-PINNED_MODEL = "float_fitted.onnx"
 SATURATING = ("HardSigmoid", "Sigmoid", "Tanh")  # hb_mapper sets the range of their input, by the type asked of them
 CALIBRATING = ("asymmetric", "bias_correction", "set_all_nodes_int16")  # of `optimization`
 INT16 = Grid((1.0,), (0,), WIDE, True)
@@ -55,7 +55,7 @@ def pinned_config(config: HbConfig, twin: Twin, recipe: Recipe) -> str:
     """Without the settings that the model now holds, and those that would change it."""
     kept = [each for each in config.each(settings.CALIBRATION, "optimization") if each not in CALIBRATING]
     changes: dict[tuple[str, str], Any] = {
-        (settings.MODEL, "onnx_model"): PINNED_MODEL,
+        (settings.MODEL, "onnx_model"): FITTED,
         (settings.MODEL, "output_nodes"): None,
         (settings.CALIBRATION, "calibration_type"): "max",
         (settings.CALIBRATION, "max_percentile"): None,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from qbisect import schema
 from qbisect.errors import InputError, listing
 from qbisect.job.options import Job
+from qbisect.job.output_folder import FITTED
 from qbisect.job.yaml_files import round_trip
 from qbisect.measure.meter import Meter
 from qbisect.targets.horizon.build import Build, caffe_as_onnx, find_build
@@ -16,7 +17,6 @@ from qbisect.targets.horizon.chips import BY_MARCH, S100, X5, Chip
 from qbisect.targets.horizon.compiler import Compiler
 from qbisect.targets.horizon.config import CALIBRATION, MODEL, changed, merged
 from qbisect.targets.horizon.pinning import (
-    PINNED_MODEL,
     SATURATING,
     dense_convs,
     feeds_an_output,
@@ -142,7 +142,7 @@ class HbMapper(QdqTarget):
 
     def models(self, twin: Twin, recipe: Recipe) -> dict[str, bytes]:
         if _is_pinned(twin):
-            return {PINNED_MODEL: pinned_model(twin, recipe).SerializeToString()}
+            return {FITTED: pinned_model(twin, recipe).SerializeToString()}
         if self.rewriter and (rewrite := self._rewrite(twin, recipe)):
             return {REWRITTEN_MODEL: self.rewriter.model(rewrite).SerializeToString()}
         return super().models(twin, recipe)
@@ -158,7 +158,7 @@ class HbMapper(QdqTarget):
         return changed(text, {(MODEL, "onnx_model"): REWRITTEN_MODEL}) if self._rewrite(twin, recipe) else text
 
     def config(self, plan: schema.Prescription) -> str:
-        if _holds(plan, PINNED_MODEL):
+        if _holds(plan, FITTED):
             return plan.hb_config or ""
         return merged(
             plan.hb_config, node_info(plan.overrides, _holds(plan, REWRITTEN_MODEL)), cpu_nodes(plan.overrides)
@@ -219,7 +219,7 @@ def _pinned_notes(twin: Twin, recipe: Recipe) -> list[str]:
         tr(
             "The config builds {file}. It has new weights, and holds all ranges and types, so hb_mapper does not "
             "calibrate it again. Run qbisect again when you change your model.",
-            file=PINNED_MODEL,
+            file=FITTED,
         )
     ]
     if dense := dense_convs(twin, recipe):
