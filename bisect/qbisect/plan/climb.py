@@ -47,7 +47,7 @@ class Climber:
         return max((self.given, *fast), key=lambda trial: trial.score)
 
     def prove(self, aim_for: Callable[[float], float]) -> Trial:
-        """The cheapest build that meets the aim, else the most accurate one. `aim_for` takes the best score."""
+        """The cheapest build that about meets the aim, else the most accurate one. `aim_for` takes the best score."""
         job, free = self._inputs.job, self._ladder.free
         if job.goal is None or self.trials:  # a goal needs the top only once a lower rung has failed it
             self._prove(self._highest)
@@ -55,11 +55,14 @@ class Climber:
         aim = aim_for(self.best.score if self.knows_best else self._meter.metric.score(self._perfect))
         self._first_aim = min(self._first_aim, aim)
         aim = max(self._first_aim, aim - self._flattery)  # a higher one was set from the score of a fitted plan
+        level = aim_for(self.best.score)
         if aim < self.best.score or not self.knows_best:
-            self._prove(lambda: self._lowest(aim))
+            lowest = self._prove(lambda: self._lowest(aim))
+            if lowest and lowest in self._recommended():
+                level = min(level, lowest.score)  # if that is too little, the next aim is still far under the top
         if not self._recommended():
             self._prove(lambda: free)
-        meeting = [trial for trial in self._recommended() if trial.score >= aim_for(self.best.score)]
+        meeting = [trial for trial in self._recommended() if trial.score >= level]
         if meeting:
             return min(meeting, key=lambda trial: (trial.artefact.price, cost_of(trial.moves or ())))
         return max(self._recommended(), key=lambda trial: trial.score, default=self.given)
@@ -184,12 +187,12 @@ class Climber:
         self._builds += 1
         return replace(given, artefact=replace(given.artefact, speed=again.speed, price=again.price))
 
-    def _prove(self, choose: Callable[[], Rung]) -> None:
+    def _prove(self, choose: Callable[[], Rung]) -> Trial | None:
         """Build a rung. If the toolchain spoils it or it is too slow, learn from that and choose again."""
         for _ in range(PROOFS):
             rung = choose()
             if rung.asked in self._built or self._builds >= self._toolchain.budget:
-                return
+                return self._built.get(rung.asked)
             self._meter.gate.progress.enter(BUILDING)
             trial = self._built[rung.asked] = self._examined(rung)
             self.trials.append(trial)
@@ -197,10 +200,11 @@ class Climber:
             if self._ladder.ban(rung.asked, rung.twin, spoiled, trial.artefact.refused):
                 continue
             if not (self._is_too_slow(trial) and self.given.artefact.speed):
-                return
+                return trial
             cost = sum(move.cost for move in rung.asked)
             self._times = [time for time in self._times if time[0] < cost]
             self._note_time(rung.asked, trial.artefact, self.given.artefact.speed.latency_us)
+        return None
 
     def _examined(self, rung: Rung) -> Trial:
         """Built and measured, with guards against any fault of the toolchain that they avoid."""

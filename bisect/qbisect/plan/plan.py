@@ -29,7 +29,8 @@ from qbisect.twin.twin import Twin
 from qbisect.wording import tr
 
 NEAR_MISS = 0.1  # of the gap
-TRIES = 4  # at a plan that meets the goal when it is built, and on held-out samples
+GROWTH = 1.5  # of the step from one try to the next
+TRIES = 5  # at a plan that meets the goal when it is built, and on held-out samples. The last aims at the best.
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,9 +225,9 @@ def _aiming_higher(
         rows = plan.searched if misses_in_search(goal, plan) else plan.held_out
         if not lack_of(goal, rows) or (knows_best() and (lack_of(goal, rows, "best") or proven >= best)):
             break
-        more = 2**attempt * (lack_of(goal, rows) + goal.margin(start, best))
-        if attempt < TRIES - 2 and best > proven:  # the last steps toward the best cost by far the most
-            more = min(more, (best - proven) / 2)
+        more = GROWTH**attempt * (lack_of(goal, rows) + goal.margin(start, best))
+        if best > proven:  # the last steps toward the best cost by far the most
+            more = min(more, (best - proven) / 2) if attempt < TRIES - 2 else best - proven
         least, peeked = proven + more, peeked or rows is plan.held_out
         if lengthen:
             lengthen(more)
