@@ -257,12 +257,21 @@ def test_the_frontier_finds_the_shortest_passing_prefix_from_any_guess(guess):
     assert 30 <= frontier.shortest(lambda length: length >= 30, guess, 100) <= 33
 
 
-def test_the_frontier_looks_past_an_unlucky_prefix():
-    def score(length):
-        return np.log(length) - (0.2 if length == 55 else 0)
+@pytest.mark.parametrize("guess", [20, 48, 60, 100])
+def test_a_long_plan_is_found_from_few_scores_that_scatter(guess):
+    luck, asked = np.random.default_rng(guess).normal(0, 0.03, 101), []
 
-    scores = {length: score(length) for length in (30, 40, 55, 66, 90)}
-    assert 50 <= frontier.reconsidered(scores, score, np.log(50), 66) <= 54
+    def score(length):
+        asked.append(length)
+        return np.log(length) + luck[length]
+
+    assert 46 <= frontier.smoothed(score, np.log(50), guess, 100) <= 54
+    assert len(asked) <= (3 if 40 < guess < 65 else 6)
+
+
+@pytest.mark.parametrize(("goal", "length"), [(-1, 1), (99, 100)])
+def test_a_long_plan_stays_within_the_order(goal, length):
+    assert frontier.smoothed(np.log, goal, 30, 100) == length
 
 
 def test_one_tipped_output_hardly_moves_a_share_and_a_fault_in_one_sample_does():

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from qbisect import schema
-from qbisect.measure.intervals import interval
+from qbisect.measure.intervals import draws, interval
 from qbisect.measure.meter import Meter
 from qbisect.metrics.truth import Truth
 from qbisect.wording import tr
@@ -25,11 +25,10 @@ def with_true_scores(
     scoring = Scoring(meter.subject, truth.predictor, reference, None, meter.padding, meter.samples.stream)
     tables = meter.gate.measure(scoring, list(probes.values()), truth.samples)
     count = len(truth.samples)
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
     scores = []
     for model, table in zip(probes, tables, strict=True):
         figures = truth.figures(table)
-        drawn = np.array([figures(counts)["value"] for counts in draws])
+        drawn = np.array([figures(counts)["value"] for counts in draws(count, RESAMPLES)])
         fields = {"model": model, "interval": interval(drawn[np.isfinite(drawn)]), "basis": basis, "samples": "holdout"}
         scores.append(schema.LabelScore.model_validate(fields | figures(np.ones(count))))
     notes = []

@@ -19,6 +19,7 @@ from qbisect.twin.recipe import FLOAT, WIDE
 CLOSE_CALL = 3.0  # moves within this factor of the plan's last one, in gain for cost, get more samples
 MOST_CLOSE_CALLS = 48
 FAR_SHORT = 0.15  # of the way from int8 to the goal
+LONG = 16  # moves
 PRUNING_TRIES = 6
 PRUNING_CONFIDENCE = 0.8
 
@@ -102,10 +103,14 @@ class Planner:
             tried[length] = self.order[:length]
             return self.point(tried[length]).score
 
-        length = frontier.shortest(lambda length: score(length) >= goal, length, len(self.moves))
-        scores = {length: self.point(moves).score for length, moves in tried.items()}
-        moves = tried[frontier.reconsidered(scores, score, goal, length)]
-        self.point(moves[: len(moves) // 3])  # so that the frontier shows what much less would buy
+        if length < LONG:
+            length = frontier.shortest(lambda length: score(length) >= goal, length, len(self.moves))
+        else:
+            length = frontier.smoothed(score, goal, length, len(self.moves))
+            score(length)
+        moves = tried[length]
+        if not any(0 < len(point.moves) < length * 2 / 3 for point in self.points.values()):
+            self.point(moves[: length // 3])  # so that the frontier shows what much less would buy
         return self._pruned(moves, goal)
 
     def extended(self, moves: Sequence[Move], more: float) -> Point:

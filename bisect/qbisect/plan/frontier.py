@@ -7,7 +7,8 @@ import numpy as np
 
 GALLOP = 1.5
 CLOSE_ENOUGH = 0.1  # of the length: finer steps are smaller than the noise between two plans
-NEAR = 2.0  # prefixes within this factor of a length tell of its score
+STRIDE = 1.3
+JUMP = 0.25  # of the rise over one stride: a score so far from the line is no scatter
 
 
 def bracket(meets: Mapping[int, bool], longest: int) -> tuple[int, int]:
@@ -34,18 +35,27 @@ def shortest(meets: Callable[[int], bool], guess: int, longest: int) -> int:
         known[length] = meets(length)
 
 
-def reconsidered(scores: Mapping[int, float], measure: Callable[[int], float], goal: float, passed: int) -> int:
-    """A prefix can fail by luck too. So try where a line through the scores meets the goal.
+def smoothed(score: Callable[[int], float], goal: float, guess: int, longest: int) -> int:
+    """For a long plan, whose scores scatter by more than a move gains: where a line through them meets the goal.
 
-    That one may miss it by as much as the others scatter: a build rolls that luck again.
+    A build rolls the luck of each score again, so the length that is returned need not have passed itself.
     """
-    scores = {length: score for length, score in scores.items() if passed / NEAR <= length <= passed * NEAR}
-    if len(scores) <= 2:
-        return passed
-    logs, values = np.log(list(scores)), np.array(list(scores.values()))
-    slope, level = np.polyfit(logs, values, 1)
-    lengths = (length for length in range(min(scores), passed) if level + slope * math.log(length) >= goal)
-    length = next(lengths, None)
-    if length is None or slope <= 0:
-        return passed
-    return length if measure(length) >= goal - np.std(values - level - slope * logs) else passed
+    scores, length = {guess: score(guess)}, guess
+    step = STRIDE if scores[guess] < goal else 1 / STRIDE
+    while (scores[length] < goal) == (step > 1):
+        if length in (1, longest):
+            return length
+        length = min(max(round(length * step), length + 1), longest) if step > 1 else int(length * step)
+        scores[length] = score(length)
+    ends = sorted(list(scores)[-2:])
+    length = _crossing(scores, goal, *ends)
+    scores[length] = score(length)
+    if abs(scores[length] - goal) > JUMP * np.ptp([scores[end] for end in ends]):
+        ends[scores[length] >= goal] = length
+    return _crossing(scores, goal, *ends)
+
+
+def _crossing(scores: Mapping[int, float], goal: float, failed: int, passed: int) -> int:
+    near = {length: score for length, score in scores.items() if failed / STRIDE <= length <= passed * STRIDE}
+    slope, level = np.polyfit(np.log(list(near)), list(near.values()), 1)
+    return next((n for n in range(failed + 1, passed) if slope > 0 and level + slope * math.log(n) >= goal), passed)

@@ -9,7 +9,7 @@ import numpy as np
 from qbisect.job.options import Job
 from qbisect.plan import frontier
 from qbisect.plan.choose import Planner
-from qbisect.plan.trials import EXCESS, Moves, Trial, is_too_slow, measure_trials
+from qbisect.plan.trials import Moves, Trial, is_clearly_worse, is_too_slow, measure_trials
 from qbisect.remedies.protocol import Move, cost_of, recipe_of
 from qbisect.targets.protocols import Target, Toolchain
 from qbisect.twin.recipe import Recipe
@@ -137,7 +137,7 @@ class Prover:
         twin, moves = self._meter.twin, trial.moves or ()
         (simulated,) = self._meter.rows([self._meter.simulated(self._recipe(trial.moves))])
         for _ in range(GUARDED_BUILDS * (not self._has_banned(trial))):  # else its fault is known already
-            if not trial.rows or trial.share <= EXCESS * self._meter.share(simulated):
+            if not trial.rows or not is_clearly_worse(self._meter, trial.rows, simulated):
                 break
             faults = self._toolchain.faults(trial.artefact)
             if faults.guards.formats <= trial.guards.formats:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qbisect.job.options import Job
+from qbisect.measure.intervals import draws
 from qbisect.measure.meter import Meter
 from qbisect.metrics.scoring import Rows
 from qbisect.remedies.protocol import Move
@@ -14,6 +15,8 @@ from qbisect.twin.recipe import Recipe
 from qbisect.twin.twin import Twin
 
 EXCESS = 1.2  # a build with this much of the simulated loss has more than re-rolled rounding
+GROSS = 2.0  # and with this much, even if few samples show it
+CONFIDENCE = 0.95
 
 Moves = tuple[Move, ...] | None  # None: the toolchain's own all int16
 
@@ -47,6 +50,13 @@ def measure_trials(meter: Meter, toolchain: Toolchain, built: Sequence[tuple[Mov
 def held_out_rows(meter: Meter, toolchain: Toolchain, trials: Sequence[Trial]) -> list[Rows]:
     probes = [trial.artefact.probe for trial in trials if trial.artefact.probe]
     return meter.rows(probes, meter.samples.holdout, toolchain.reference)
+
+
+def is_clearly_worse(meter: Meter, built: Rows, simulated: Rows) -> bool:
+    """Where a few outputs hold all the error, other rounding alone can make a build look faulty."""
+    losses = np.stack([meter.metric.loss(built), meter.metric.loss(simulated)], axis=1)
+    (own, usual), drawn = losses.sum(axis=0), draws(len(losses)) @ losses
+    return bool(own > GROSS * usual or (own > EXCESS * usual and np.mean(drawn[:, 0] > drawn[:, 1]) > CONFIDENCE))
 
 
 def is_too_slow(job: Job, trial: Trial, given: Trial) -> bool:
