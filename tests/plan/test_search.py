@@ -18,7 +18,10 @@ from qbisect.job.progress import Progress
 from qbisect.measure.gate import TASK_INFERENCES, Gate, share_out
 from qbisect.measure.meter import Meter
 from qbisect.measure.shares import mean_share, typical_share
+from qbisect.metrics import metric_named
+from qbisect.metrics.scoring import Rows
 from qbisect.plan import frontier
+from qbisect.plan.trials import is_clearly_worse
 from qbisect.targets.ort import Ort
 from scores import culprits, held_out
 
@@ -280,6 +283,14 @@ def test_one_tipped_output_hardly_moves_a_share_and_a_fault_in_one_sample_does()
     tipped = small + np.eye(4)[0] / 10
     assert typical_share(tipped, whole, 1) < mean_share(tipped, whole, 1) / 5
     assert typical_share(np.array([99.0, 0, 0, 0]), np.array([100.0, 1, 1, 1]), 26) > 0.4
+
+
+@pytest.mark.parametrize(("tipped", "others", "worse"), [(12, 1, False), (40, 1, True), (1.3, 1.3, True)])
+def test_a_build_is_faulty_only_beyond_the_luck_of_one_sample(tipped, others, worse):
+    def rows(noise):
+        return Rows(np.reshape(noise, (24, 1)), *np.ones((3, 24, 1)), typical=np.ones(1))
+
+    assert is_clearly_worse(metric_named("sqnr"), rows([tipped] + [others] * 23), rows(np.ones(24))) == worse
 
 
 def test_cosines_count_only_where_they_are_beyond_chance():

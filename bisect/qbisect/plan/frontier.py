@@ -43,7 +43,7 @@ def smoothed(score: Callable[[int], float], goal: float, guess: int, longest: in
     scores, length = {guess: score(guess)}, guess
     step = STRIDE if scores[guess] < goal else 1 / STRIDE
     while (scores[length] < goal) == (step > 1):
-        if length in (1, longest):
+        if length == (longest if step > 1 else 1):
             return length
         length = min(max(round(length * step), length + 1), longest) if step > 1 else int(length * step)
         scores[length] = score(length)

@@ -137,7 +137,7 @@ class Prover:
         twin, moves = self._meter.twin, trial.moves or ()
         (simulated,) = self._meter.rows([self._meter.simulated(self._recipe(trial.moves))])
         for _ in range(GUARDED_BUILDS * (not self._has_banned(trial))):  # else its fault is known already
-            if not trial.rows or not is_clearly_worse(self._meter, trial.rows, simulated):
+            if not trial.rows or not is_clearly_worse(self._meter.metric, trial.rows, simulated):
                 break
             faults = self._toolchain.faults(trial.artefact)
             if faults.guards.formats <= trial.guards.formats:

@@ -6,7 +6,8 @@ from qbisect.diagnose.findings import Findings
 from qbisect.inputs import Inputs
 from qbisect.plan.baseline import Baseline
 from qbisect.plan.cpu import search_cpu
-from qbisect.plan.plan import Plan, make_plan, no_plan
+from qbisect.plan.making import make_plan
+from qbisect.plan.plan import Plan, no_plan
 from qbisect.plan.tried import tried_plan
 from qbisect.plan.verdict import Verdict, judge
 from qbisect.targets.cpu.target import Timed

@@ -8,9 +8,10 @@ import numpy as np
 from qbisect.job.options import Job
 from qbisect.measure.intervals import draws
 from qbisect.measure.meter import Meter
-from qbisect.metrics.scoring import Rows
+from qbisect.metrics.scoring import Metric, Rows
 from qbisect.remedies.protocol import Move
-from qbisect.targets.protocols import Artefact, Faults, Toolchain
+from qbisect.targets.protocols import Artefact, Faults, Target, Toolchain
+from qbisect.targets.simulation import Simulation
 from qbisect.twin.recipe import Recipe
 from qbisect.twin.twin import Twin
 
@@ -47,14 +48,20 @@ def measure_trials(meter: Meter, toolchain: Toolchain, built: Sequence[tuple[Mov
     return trials
 
 
+def simulating(meter: Meter, target: Target) -> tuple[Toolchain, Trial]:
+    """In place of a toolchain that may build nothing more, with the user's model as it measures it."""
+    toolchain = Simulation(meter, target)
+    return toolchain, measure_trials(meter, toolchain, [((), toolchain.given())])[0]
+
+
 def held_out_rows(meter: Meter, toolchain: Toolchain, trials: Sequence[Trial]) -> list[Rows]:
     probes = [trial.artefact.probe for trial in trials if trial.artefact.probe]
     return meter.rows(probes, meter.samples.holdout, toolchain.reference)
 
 
-def is_clearly_worse(meter: Meter, built: Rows, simulated: Rows) -> bool:
+def is_clearly_worse(metric: Metric, built: Rows, simulated: Rows) -> bool:
     """Where a few outputs hold all the error, other rounding alone can make a build look faulty."""
-    losses = np.stack([meter.metric.loss(built), meter.metric.loss(simulated)], axis=1)
+    losses = np.stack([metric.loss(built), metric.loss(simulated)], axis=1)
     (own, usual), drawn = losses.sum(axis=0), draws(len(losses)) @ losses
     return bool(own > GROSS * usual or (own > EXCESS * usual and np.mean(drawn[:, 0] > drawn[:, 1]) > CONFIDENCE))
 

@@ -9,15 +9,13 @@ from qbisect.measure.meter import Meter
 from qbisect.plan.choose import Planner
 from qbisect.plan.plan import Plan, checked
 from qbisect.plan.prove import Prover
-from qbisect.plan.trials import Trial, measure_trials
+from qbisect.plan.trials import Trial, simulating
 from qbisect.targets.protocols import Toolchain
-from qbisect.targets.simulation import Simulation
 
 
 def tried_plan(inputs: Inputs, meter: Meter, toolchain: Toolchain, given: Trial) -> Plan:
     if not toolchain.budget:
-        toolchain = Simulation(meter, inputs.target)
-        (given,) = measure_trials(meter, toolchain, [((), toolchain.given())])
+        toolchain, given = simulating(meter, inputs.target)
     toolchain = copy(toolchain)
     toolchain.budget = 1 + toolchain.repeats_given
     prover = Prover(inputs.job, Planner(meter, inputs.wished), toolchain, given, inputs.target)

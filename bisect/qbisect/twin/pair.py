@@ -79,7 +79,8 @@ def load_pair(float_path: Path, quantized_path: Path, *, keep_boxes: bool = Fals
     float_model, quantized = load_model(float_path), load_model(quantized_path)
     dialect = dialect_of(quantized)
     if dialect_of(float_model) not in (None, float16) or _is_mostly_half(float_model):
-        remedy = "Give the float model first." if dialect else "The two models are swapped: give the float one first."
+        own = "Give the float model first. If qbisect made this one, give the model or config that it started from."
+        remedy = own if dialect else "The two models are swapped: give the float one first."
         raise InputError(f"{float_path}: this model is quantized. {remedy}")
     if dialect is None or (dialect is float16 and any(n.op_type in WEIGHT_ONLY_OPS for n in quantized.graph.node)):
         raise InputError(f"{quantized_path}: {_why_no_sites(quantized)}")

@@ -9,15 +9,23 @@ import yaml
 
 from jobs import run_inline
 from meters import metering
+from models import Net
+from qbisect.diagnose.findings import Findings
 from qbisect.inputs import open_inputs
 from qbisect.job.options import make_job
 from qbisect.metrics.scoring import decibels
+from qbisect.plan.ladder import Ladder
 from qbisect.remedies.equalising import equalised
+from qbisect.targets.horizon.build import build_sources
 from qbisect.targets.horizon.calibration import as_chosen
+from qbisect.targets.horizon.chips import S100, X5
 from qbisect.targets.horizon.compiler import Compiler
 from qbisect.targets.horizon.pinning import pinned_model
+from qbisect.targets.horizon.rules import Rules
 from qbisect.twin.graphs import attributes
 from qbisect.twin.recipe import Recipe
+from qbisect.twin.twin import Quantizer, Twin
+from qbisect_workers.graph.edits import Grid
 from qbisect_workers.runtimes.sessions import OrtSession
 from qbisect_workers.tasks.blobs import unpack
 
@@ -55,6 +63,35 @@ def test_rewrites_and_equalising_keep_the_float_function(build, name):
     before, after = (OrtSession(each.graph).run(sample) for each in (pair.twin, twin))
     for output, exact in before.items():
         assert decibels(np.square(exact).sum(), np.square(exact - after[output]).sum()) > 80
+
+
+def test_int16_around_a_gate_comes_after_its_split(build):
+    options = {"hb_config": build("every_op") / "model.yaml", "remedies": "all"}
+    with metering(**options) as meter:
+        inputs = open_inputs(make_job(options))
+        ladder = Ladder(replace(inputs, pair=replace(inputs.pair, twin=meter.twin)), Findings(meter), meter)
+        ladder.rank(None)
+    order, gates = ladder.order, ladder.narrow(ladder.order)
+    around = [(gate, move) for gate in gates for move in order if gate.recipe.slots & move.recipe.bits.keys()]
+    assert len(gates) == 2 and around
+    assert all(order.index(gate) < order.index(move) for gate, move in around)
+
+
+def test_int16_costs_more_before_a_conv_with_many_outputs():
+    def cost(chip, outputs):
+        net = Net(x=[1, 8, 8, 8])
+        twin = Twin("", net.model(net.conv(net("Identity", "x"), channels=(8, outputs))), (rounded,), *[None] * 4)
+        return Rules(chip, twin).groups()[0].cost
+
+    rounded = Quantizer("Identity_0_out", "x", "x", Grid((0.1,), (0,), 8, True))
+    assert cost(X5, 64) > 5 * cost(X5, 8)
+    assert cost(S100, 64) < 2 * cost(S100, 8)
+
+
+def test_a_build_for_its_latency_calibrates_on_one_file_of_each_input(build):
+    config = inputs_of(build("two_pictures")).config
+    (every, _), (few, _) = build_sources(config), build_sources(config, 1)
+    assert sum(place.startswith("cal_data_dir") for place in few) == 2 and len(few) < len(every)
 
 
 def test_the_model_for_hb_mapper_leaves_the_preprocessing_to_the_config(build):
