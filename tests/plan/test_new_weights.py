@@ -58,6 +58,17 @@ def test_equalising_fixes_uneven_channels_with_no_int16(tmp_path, settings):
     assert sqnr_db(twins, tmp_path / "out/mixed.onnx") > before + 8
 
 
+def test_equalised_channels_have_room_behind_a_global_pool(tmp_path):
+    net, sizes = Net(x=[1, 8, 8, 8]), np.geomspace(0.01, 1, 8)
+    x = net("Relu", net("Conv", "x", np.diag(sizes)[:, :, None, None], np.zeros(8)), name="image")
+    x = net("Conv", net("GlobalAveragePool", x, name="pool"), np.diag(1 / sizes)[:, :, None, None], np.zeros(8))
+    twins = make_twins(tmp_path, net.model(x))
+    result = run_inline(**twins.options(remedies="equalise,least_error", metric="sqnr", goal=99))
+    tops = {each["node"]: each["range"][1] for each in result["ranges"]}
+    pooled = np.maximum(np.concatenate([feed["x"] for feed in twins.feeds]), 0).mean(axis=(2, 3))
+    assert "pool" in changed(result)["equalise"] and tops["pool"] > 2 * pooled[:, -1].max()
+
+
 def test_a_fit_cures_coarse_weights_and_keeps_their_codes_as_few(tmp_path):
     twins = make_twins(tmp_path, wide_layers(), per_channel=True, reduce_range=True)
     twins.coarsen_weights("coarse", 8)

@@ -179,8 +179,10 @@ def _held_out_shortfall(goal: Goal, plan: Plan) -> str | None:
     if not plan.changes:
         return tr("The model is sound on the search's samples, but scores {score} held out.", score=shown)
     no_gain = meter.metric.loss(rows["plan"]).sum() > meter.metric.loss(rows["int8"]).sum()
-    if lack_of(goal, rows) or no_gain or score < meter.metric.broken:
+    if lack_of(goal, rows) or no_gain:
         return tr("The plan meets the goal in the search, but not on held-out samples: {score}.", score=shown)
+    if score < meter.metric.broken:
+        return tr("Even with the plan the model is plainly broken, at {plan}.", plan=shown)
     return None
 
 

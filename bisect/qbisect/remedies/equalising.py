@@ -16,7 +16,6 @@ from qbisect_workers.tasks.fits import ChannelSpread
 SAMPLES_IN_A_TASK = 8
 MOST_GAIN = 256
 ROUNDS = 3
-SURPRISE = 1.5  # times the reach that all other samples showed
 UNSEEN = 2  # standard deviations of a Conv's output, which a channel may reach although its Relu hid that so far
 FITTED_NOISE = 0.25  # the part of the weights' rounding noise that is left after a fit
 
@@ -79,23 +78,10 @@ def _room(
         if producer and producer.op_type == "Relu":
             reach[-1] = np.maximum(reach[-1], np.minimum(unseen[channels], reach[-1].max()))
         with np.errstate(all="ignore"):
-            gains = np.minimum(reach.max(axis=1, keepdims=True) / reach, _safe_gain(sides, reach))
-            np.fmin.at(room, channels, np.fmin.reduce(gains))
+            np.fmin.at(room, channels, np.fmin.reduce(reach.max(axis=1, keepdims=True) / reach))
         room[channels[reach.max(axis=0) == 0]] = 1
     room[FIXED] = 1
     return room
-
-
-def _safe_gain(sides: np.ndarray, reach: np.ndarray) -> np.ndarray:
-    """For each side of zero. A channel that is loud on one sample alone warns that new samples will wake others.
-
-    The gain stays so low that any channel may be as loud as the loudest of those surprises.
-    """
-    ordered = np.sort(sides, axis=0)
-    if len(ordered) < 3:
-        return np.ones((len(reach), 1))
-    surprises = np.where(ordered[-1] > SURPRISE * (ordered[-2] + ordered[:-1].std(axis=0)), ordered[-1], 0)
-    return SURPRISE * reach.max(axis=1, keepdims=True) / surprises.max(axis=1, keepdims=True)
 
 
 def _balanced(

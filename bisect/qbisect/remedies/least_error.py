@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from qbisect.measure.meter import Meter
-from qbisect.remedies.refitting import LeastError
+from qbisect.remedies.refitting import Equalise, LeastError
 from qbisect.twin.layers import find_layers, may_rescale
 from qbisect.twin.recipe import WIDE, Span
 from qbisect.twin.revision import noting, revised
@@ -20,7 +20,7 @@ from qbisect_workers.tasks.fits import Histograms
 SAMPLES_IN_A_TASK = 8
 # Ends are powers of this, so that two tensors with the same large values, as around a HardSwish, round them alike.
 LADDER, RUNGS = 2**0.125, 48
-WIDE_HEADROOM = 2.5  # 16 bits have steps to spare for values that the samples did not show
+HEADROOM = 2.5  # for values that the samples did not show, where there are steps to spare or such values are likely
 SAME_RANGE = 1.5  # sites that moving ops join get one range if theirs are this close: it saves a rounding
 
 
@@ -34,9 +34,9 @@ class Ranges:
         twin, spans = self.meter.twin, {}
         for quantizer in self._quantizers:
             values, counts = self._histograms[quantizer.slot]
-            wide = quantizer.grid.bits >= WIDE
+            roomy = quantizer.grid.bits >= WIDE or self._is_barely_seen(quantizer)
             spans[quantizer.slot] = (
-                self.wide[quantizer.slot] if wide else _best(quantizer.grid, values, counts, caution)
+                self.wide[quantizer.slot] if roomy else _best(quantizer.grid, values, counts, caution)
             )
         grids: dict[str, Grid] = {}
         for site in twin.sites:
@@ -54,7 +54,7 @@ class Ranges:
         for name, (values, _) in self._histograms.items():
             if values.any():
                 (low, high), seen = self._bounds(name), (min(values.min(), 0), max(values.max(), 0))
-                spans[name] = float(max(seen[0] * WIDE_HEADROOM, low)), float(min(seen[1] * WIDE_HEADROOM, high))
+                spans[name] = float(max(seen[0] * HEADROOM, low)), float(min(seen[1] * HEADROOM, high))
         return spans
 
     @cached_property
@@ -79,6 +79,12 @@ class Ranges:
     @cached_property
     def _useful(self) -> dict[str, Span]:
         return useful_ranges(self.meter.twin.graph.graph)
+
+    def _is_barely_seen(self, quantizer: Quantizer) -> bool:
+        """Behind a global pool, a sample shows one value of each channel. Once equalised, any new one may clip."""
+        twin = self.meter.twin
+        pooled = set((twin.topology.shape(quantizer.slot) or ())[2:]) == {1}
+        return pooled and Equalise.name in twin.applied.remedies(quantizer.slot)
 
     def _shared(self, family: Sequence[Quantizer], grids: Mapping[str, Grid]) -> dict[str, Grid]:
         """One grid for as many as are near the widest, then for those near the widest of the rest."""
