@@ -63,6 +63,16 @@ def test_error_that_is_spread_is_called_so(tmp_path):
     assert result["gap_closed"]["value"] > 0.7
 
 
+def test_the_default_goal_leaves_the_last_half_decibel_of_a_small_gap(tmp_path):
+    twins = make_twins(tmp_path, chain(24))
+    for layer in (3, 11, 19):
+        twins.coarsen_weights(f"layer_{layer}", 7)
+    default, asked = (run_inline(**twins.options(remedies="int16", **more)) for more in ({}, {"recover": 0.8}))
+    int8, best = held_out(asked, "int8"), held_out(asked, "all_int16")
+    assert 1 < best - int8 < 2.5 and default["metric"]["goal"] == pytest.approx(best - 0.5, abs=0.1)
+    assert len(default["overrides"]) < len(asked["overrides"])
+
+
 def test_a_bad_scale_at_the_input_is_a_culprit_and_no_misfit(tmp_path):
     twins = make_twins(tmp_path, chain(8))
     twins.rescale("x", 60)
@@ -128,15 +138,34 @@ def test_a_bad_scale_on_a_concat_is_rounding_and_no_shared_scale(tmp_path):
     assert culprits(run_inline(**twins.options())) == {("join", "rounding")}
 
 
-def test_a_shift_between_two_grids_is_ended_by_raising_the_add_alone(tmp_path):
+def shifted_mean(tmp_path):
     """Each Add moves all values by nearly half a step, and averaging removes the rounding noise but not that."""
     net = Net(x=[1, 8, 32, 32])
     scaled = net("Mul", net("Relu", net("Conv", "x", np.eye(8).reshape(8, 8, 1, 1))), 2.0)
     mean = net("GlobalAveragePool", net("Add", scaled, -0.5 + 2 / 255 * 0.2, name="shift"))
-    twins = make_twins(tmp_path, net.model(mean))
-    result = run_inline(**twins.options(metric="sqnr", goal=45))
+    return make_twins(tmp_path, net.model(mean))
+
+
+def test_a_shift_between_two_grids_is_ended_by_raising_the_add_alone(tmp_path):
+    result = run_inline(**shifted_mean(tmp_path).options(metric="sqnr", goal=45))
     assert result["verdict"] == "fixed"
     assert {override["node"] for override in result["overrides"]} - {"GlobalAveragePool_4"} == {"shift"}
+
+
+def gains_by_node(twins, shifts=True):
+    case, folder = open_inputs(make_job(twins.options())), twins.float_model.parent
+    with closing(Gate(InlinePool(case.catalog, folder / "shelf"), folder / "store", Progress())) as gate:
+        twin = case.pair.twin
+        meter = Meter(gate, case.catalog, twin, case.samples, case.metric)
+        sources = RoundingErrors(meter, Ort().all_int16(twin), shifts)
+        sources.bisection.resolve(0)
+        sources.probe_shifts(0)
+        return {twin.by_slot[slot].node: gain for slot, gain in sources.gains().items()}
+
+
+def test_a_shift_gains_nothing_where_a_fitted_bias_will_end_it(tmp_path):
+    twins = shifted_mean(tmp_path)
+    assert gains_by_node(twins)["shift"] > 10 * gains_by_node(twins, shifts=False)["shift"]
 
 
 def test_of_two_equal_shifts_the_one_that_adds_to_the_weights_error_gains_more(tmp_path):
@@ -149,16 +178,7 @@ def test_of_two_equal_shifts_the_one_that_adds_to_the_weights_error_gains_more(t
             for own, name, side in zip(others, ("up", "down"), (0.4, -0.4), strict=True)
         )
         weighted = net("GlobalAveragePool", net("Conv", positive, eye + lost * (1 - eye)))
-        folder = tmp_path / str(lost)
-        case = open_inputs(
-            make_job(make_twins(folder, net.model(net("Add", net("Add", up, down), weighted))).options())
-        )
-        with closing(Gate(InlinePool(case.catalog, folder / "shelf"), folder / "store", Progress())) as gate:
-            twin = case.pair.twin
-            sources = RoundingErrors(Meter(gate, case.catalog, twin, case.samples, case.metric), Ort().all_int16(twin))
-            sources.bisection.resolve(0)
-            sources.probe_shifts(0)
-            return {twin.by_slot[slot].node: gain for slot, gain in sources.gains().items()}
+        return gains_by_node(make_twins(tmp_path / str(lost), net.model(net("Add", net("Add", up, down), weighted))))
 
     raising, lowering = gains(-0.003), gains(0.003)
     assert raising["up"] > 3 * raising["down"] and lowering["down"] > 3 * lowering["up"]

@@ -38,9 +38,9 @@ def bisect_weights(meter: Meter) -> Bisection:
 class RoundingErrors:
     """What 16 bits would remove at each site. It learns more as it is asked; measurements are never repeated."""
 
-    def __init__(self, meter: Meter, residue: Recipe) -> None:
-        """`residue` is the recipe whose error the search must live with."""
-        self._meter, twin = meter, meter.twin
+    def __init__(self, meter: Meter, residue: Recipe, shifts: bool = True) -> None:
+        """`residue` is the recipe whose error the search must live with. Without `shifts`, those do not count."""
+        self._meter, self._shifts, twin = meter, shifts, meter.twin
         self.sites = tuple(site for site in twin.sites if site.raisable)
         # Its 16-bit quantizers would add much time, and next to no error.
         edits = (edit for edit in twin.edits(residue) if not (isinstance(edit, Quantize) and edit.grid.bits == 16))
@@ -59,6 +59,8 @@ class RoundingErrors:
 
     def probe_shifts(self, least: float) -> None:
         """For each site that does at least this harm, find how much of it is a shift, which is cheaper to end."""
+        if not self._shifts:
+            return
         overlap, leaves = self._overlap(), self.bisection.leaves
         loud = [leaf for leaf in leaves if len(leaf.items) == 1 and overlap.harm(self._windows[leaf.items]) > least]
         for effort in range(len(EFFORTS)):
@@ -90,7 +92,8 @@ class RoundingErrors:
         return Overlap([*self._windows.values(), *self._unshifted.values()], self._residue_share)
 
     def _probe_windows(self, windows: Sequence[range], effort: int) -> list[float]:
-        probed = self._probe([[q for at in window for q in self.sites[at].quantizers] for window in windows], effort)
+        counted = [site.quantizers if self._shifts else site.unshifted for site in self.sites]
+        probed = self._probe([[q for at in window for q in counted[at]] for window in windows], effort)
         self._windows.update(zip(windows, probed, strict=True))
         return [rounding.mean for rounding in probed]
 

@@ -18,7 +18,7 @@ def aiming_higher(
     toolchain: Toolchain,
     given: Trial,
     prove: Callable[[Callable[[float], float]], dict[schema.Role, Trial]],
-    lengthen: Callable[[float], None] | None = None,
+    lengthen: Callable[[float, float], None] | None = None,
     knows_best: Callable[[], bool] = lambda: True,
 ) -> Plan:
     """Where the plan falls short and a longer one could meet the goal, aim higher."""
@@ -40,5 +40,5 @@ def aiming_higher(
             more = min(more, (best - proven) / 2) if attempt < TRIES - 2 else best - proven
         least, peeked = proven + more, peeked or rows is plan.held_out
         if lengthen:
-            lengthen(more)
+            lengthen(best - proven, more)
     return plan

@@ -19,7 +19,7 @@ from qbisect.twin.recipe import FLOAT, WIDE
 CLOSE_CALL = 3.0  # moves within this factor of the plan's last one, in gain for cost, get more samples
 MOST_CLOSE_CALLS = 48
 FAR_SHORT = 0.15  # of the way from int8 to the goal
-LONG = 16  # moves
+FEW, LONG = 4, 16  # moves
 PRUNING_TRIES = 6
 PRUNING_CONFIDENCE = 0.8
 
@@ -37,9 +37,9 @@ class Point:
 
 
 class Planner:
-    def __init__(self, meter: Meter, moves: Sequence[Move], most: int | None = None) -> None:
-        """`most` is how many moves a plan may have."""
-        self.meter, self.moves, self.rounding = meter, moves, RoundingErrors(meter, recipe_of(moves))
+    def __init__(self, meter: Meter, moves: Sequence[Move], most: int | None = None, shifts: bool = True) -> None:
+        """`most` is how many moves a plan may have. Without `shifts`, ending one gains nothing."""
+        self.meter, self.moves, self.rounding = meter, moves, RoundingErrors(meter, recipe_of(moves), shifts)
         self._fewest_bits = dict(sorted((pair for move in moves for pair in move.recipe.bits.items()), reverse=True))
         self._site_of = {q.slot: at for at, site in enumerate(self.rounding.sites) for q in site.quantizers}
         if most:
@@ -113,17 +113,17 @@ class Planner:
             self.point(moves[: length // 3])  # so that the frontier shows what much less would buy
         return self._pruned(moves, goal)
 
-    def extended(self, moves: Sequence[Move], more: float) -> Point:
-        """A plan with the next moves of the order, as many as should add so much to its score."""
-        score = self.point(moves).score
-        if not self.int8.score <= score < score + more < self.ceiling.score:
-            return self.cheapest(min(score + more, self.ceiling.score))
-        left, taken = self._share_to_leave(score + more) / self._share_to_leave(score), set(moves)
-        while True:
-            rest = [(move, gain) for move, gain in self.ranked() if move not in taken]
-            added = [move for move, _ in rest[: _length_to_leave(left, rest)]]
+    def extended(self, moves: Sequence[Move], short: float, more: float) -> Point:
+        """A plan that is `short` of the best, with the next moves of the order: as many as should add `more`."""
+        if more >= short or self.ceiling.score <= self.int8.score:
+            return self.ceiling
+        score, taken = max(self.ceiling.score - short, self.int8.score), set(moves)
+        left = max(self._share_to_leave(score + more) / self._share_to_leave(score), 0)
+        while rest := [(move, gain) for move, gain in self.ranked() if move not in taken]:
+            added = [move for move, _ in rest[: min(_length_to_leave(left, rest), max(len(moves), FEW))]]
             if not self.rounding.bisection.isolate(self._sites(added)):
                 return self.point([*moves, *added])
+        return self.ceiling
 
     def _widened(self, move: Move) -> list[str]:
         return [slot for slot, bits in move.recipe.bits.items() if bits >= WIDE and slot in self._site_of]

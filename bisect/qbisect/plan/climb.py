@@ -6,7 +6,7 @@ from fits that are only simulated. Only the rungs that are chosen get all of tha
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, count
 from statistics import fmean
 
 import numpy as np
@@ -21,11 +21,11 @@ from qbisect.remedies.protocol import cost_of, recipe_of
 from qbisect.targets.protocols import Artefact, Toolchain
 from qbisect.twin.recipe import Recipe
 
-TIMINGS, FITS, PROOFS = 5, 4, 3  # the most of each, in one search
+TIMINGS, GUESSES, PROOFS = 5, 4, 3  # the most of each, in one search
 KEPT = 2  # builds, for the plan itself
 FULL_PRICE = 3.0  # a first guess: all int16 adds this many times the latency of int8
 USED_UP = 0.85  # of the latency that may be added
-CLOSE_ENOUGH = 0.1  # of a plan's cost
+CLOSE_ENOUGH, ROUGHLY = 0.1, 0.35  # of a plan's cost: at first, and once the guesses are used up
 FAULTY = 1.6  # times the simulated loss. It is judged on few samples, and finding a fault takes long.
 
 
@@ -121,17 +121,18 @@ class Climber:
         gained = np.array([0.0, *accumulate(ladder.gains[move] for move in order)])
         floor = self._meter.share(ladder.rung(order).rows) / (self._meter.share(ladder.free.rows) or 1)
         progress = -np.log(np.maximum(1 - gained / gained[-1] * (1 - min(floor, 0.99)), 1e-9))
-        for attempt in range(FITS + 1):
+        for attempt in count():
             scores = {
                 n: self._estimate(ladder.rungs[order[:n]]) for n in range(len(order) + 1) if order[:n] in ladder.rungs
             }
             passed = min((length for length, score in scores.items() if score >= aim), default=len(order))
             failed = max((length for length in scores if length < passed), default=0)
-            close = cost_of(order[:failed]) >= (1 - CLOSE_ENOUGH) * cost_of(order[:passed])
-            if attempt == FITS or passed - failed < 2 or close:
+            close = CLOSE_ENOUGH if attempt < GUESSES else ROUGHLY
+            if passed - failed < 2 or cost_of(order[:failed]) >= (1 - close) * cost_of(order[:passed]):
                 break
             wanted = np.interp(aim, [scores[failed], scores[passed]], progress[[failed, passed]])
-            ladder.rung(order[: np.clip(np.searchsorted(progress, wanted), failed + 1, passed - 1)])
+            guess = np.searchsorted(progress, wanted) if attempt < GUESSES else round((max(failed, 1) * passed) ** 0.5)
+            ladder.rung(order[: np.clip(guess, failed + 1, passed - 1)])
         return ladder.rung(order[:passed])
 
     @property

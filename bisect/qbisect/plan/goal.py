@@ -9,6 +9,7 @@ from qbisect.metrics.scoring import Rows
 HEALTHY_DB = 30.0  # in the worst part of the outputs
 MARGIN = 0.02  # of the gap: a plan that only just meets the goal in the search misses it held out half of the time
 MARGIN_DB = 0.5
+LAST_DB = 0.5  # under the best. Where the gap is small, those take most of the moves, and nobody would notice them.
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,10 @@ class Goal:
         metric = self.meter.metric
         int8 = metric.score(given)
         start = max(int8, 0) if metric.unit == "dB" and best > 0 else int8  # under 0 dB, all is equally lost
-        level = max(start + self.job.recover * (best - start), metric.broken if metric.broken < best else int8)
-        asked = self._has_share or self.job.goal is not None
+        asked, level = self._has_share or self.job.goal is not None, start + self.job.recover * (best - start)
+        if not asked and metric.unit == "dB":
+            level = min(level, max(best - LAST_DB, (start + best) / 2))
+        level = max(level, metric.broken if metric.broken < best else int8)
         if not asked and metric.enough is not None and (int8 < metric.enough or self.suffices(given)):
             level = min(level, metric.enough)
         return min(level, best)

@@ -19,7 +19,7 @@ from qbisect.plan.choose import Planner
 from qbisect.plan.preparing import Prepared, prepare
 from qbisect.remedies.fitting import STEPS, fitted
 from qbisect.remedies.protocol import Move, recipe_of
-from qbisect.remedies.refitting import Equalise, Gates, Refit
+from qbisect.remedies.refitting import BiasCorrection, Equalise, Gates, Refit
 from qbisect.targets.simulation import as_simulated
 from qbisect.twin.recipe import Format, Recipe
 from qbisect.twin.revision import noting
@@ -110,7 +110,8 @@ class Ladder:
 
     def _priced(self, split: Prepared, moves: Sequence[Move], goal: float | None) -> list[tuple[Move, float]]:
         proposed = dict(zip(split.resolved(moves), moves, strict=True))
-        planner = Planner(split.steering, list(proposed), self._target.most_groups)
+        shifts = BiasCorrection.name not in self._names  # which ends them for free
+        planner = Planner(split.steering, list(proposed), self._target.most_groups, shifts)
         low, high = planner.int8.score, planner.ceiling.score
         aim = low + RESOLVED * (high - low)
         if goal is not None:

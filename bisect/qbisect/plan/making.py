@@ -107,10 +107,10 @@ def _proven(goal: Goal, planner: Planner, prover: Prover, toolchain: Toolchain, 
             roles["all_int16"] = all_int16
         return roles
 
-    def lengthen(more: float) -> None:
+    def lengthen(short: float, more: float) -> None:
         nonlocal first
         if toolchain.faithful:
-            first = planner.extended(first, more).moves
+            first = planner.extended(first, short, more).moves
 
     return aiming_higher(goal, toolchain, prover.given, prove, lengthen)
 
