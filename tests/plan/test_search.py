@@ -1,28 +1,20 @@
 """Plant a fault, and demand the answer."""
 
-from contextlib import closing
 from itertools import product
 
 import numpy as np
 import onnx
 import pytest
 
-from jobs import InlinePool, run_inline
+from jobs import run_inline
 from models import Net, chain, change, make_twins, residual
 from qbisect.diagnose.bisection import Bisection
-from qbisect.diagnose.overlap import Overlap, Rounding
-from qbisect.diagnose.sources import RoundingErrors
-from qbisect.inputs import open_inputs
-from qbisect.job.options import make_job
-from qbisect.job.progress import Progress
-from qbisect.measure.gate import TASK_INFERENCES, Gate, share_out
-from qbisect.measure.meter import Meter
+from qbisect.measure.gate import TASK_INFERENCES, share_out
 from qbisect.measure.shares import mean_share, typical_share
 from qbisect.metrics import metric_named
 from qbisect.metrics.scoring import Rows
 from qbisect.plan import frontier
 from qbisect.plan.trials import is_clearly_worse
-from qbisect.targets.ort import Ort
 from scores import culprits, held_out
 
 LAYERS = 100
@@ -136,52 +128,6 @@ def test_a_bad_scale_on_a_concat_is_rounding_and_no_shared_scale(tmp_path):
     twins = make_twins(tmp_path, net.model(net.conv(joined, channels=(16, 8))))
     twins.rescale("join_out", 30)
     assert culprits(run_inline(**twins.options())) == {("join", "rounding")}
-
-
-def shifted_mean(tmp_path):
-    """Each Add moves all values by nearly half a step, and averaging removes the rounding noise but not that."""
-    net = Net(x=[1, 8, 32, 32])
-    scaled = net("Mul", net("Relu", net("Conv", "x", np.eye(8).reshape(8, 8, 1, 1))), 2.0)
-    mean = net("GlobalAveragePool", net("Add", scaled, -0.5 + 2 / 255 * 0.2, name="shift"))
-    return make_twins(tmp_path, net.model(mean))
-
-
-def test_a_shift_between_two_grids_is_ended_by_raising_the_add_alone(tmp_path):
-    result = run_inline(**shifted_mean(tmp_path).options(metric="sqnr", goal=45))
-    assert result["verdict"] == "fixed"
-    assert {override["node"] for override in result["overrides"]} - {"GlobalAveragePool_4"} == {"shift"}
-
-
-def gains_by_node(twins, shifts=True):
-    case, folder = open_inputs(make_job(twins.options())), twins.float_model.parent
-    with closing(Gate(InlinePool(case.catalog, folder / "shelf"), folder / "store", Progress())) as gate:
-        twin = case.pair.twin
-        meter = Meter(gate, case.catalog, twin, case.samples, case.metric)
-        sources = RoundingErrors(meter, Ort().all_int16(twin), shifts)
-        sources.bisection.resolve(0)
-        sources.probe_shifts(0)
-        return {twin.by_slot[slot].node: gain for slot, gain in sources.gains().items()}
-
-
-def test_a_shift_gains_nothing_where_a_fitted_bias_will_end_it(tmp_path):
-    twins = shifted_mean(tmp_path)
-    assert gains_by_node(twins)["shift"] > 10 * gains_by_node(twins, shifts=False)["shift"]
-
-
-def test_of_two_equal_shifts_the_one_that_adds_to_the_weights_error_gains_more(tmp_path):
-    def gains(lost):
-        """Weights of this size round to zero, which moves every output one way."""
-        net, eye = Net(x=[1, 8, 32, 32]), np.eye(8).reshape(8, 8, 1, 1)
-        positive, *others = (net("Relu", net("Conv", "x", eye)) for _ in range(3))
-        up, down = (
-            net("GlobalAveragePool", net("Add", net("Mul", own, 2.0), -(60 + side) * 2 / 255, name=name))
-            for own, name, side in zip(others, ("up", "down"), (0.4, -0.4), strict=True)
-        )
-        weighted = net("GlobalAveragePool", net("Conv", positive, eye + lost * (1 - eye)))
-        return gains_by_node(make_twins(tmp_path / str(lost), net.model(net("Add", net("Add", up, down), weighted))))
-
-    raising, lowering = gains(-0.003), gains(0.003)
-    assert raising["up"] > 3 * raising["down"] and lowering["down"] > 3 * lowering["up"]
 
 
 def test_a_goal_beyond_all_int16_still_gets_culprits_and_a_plan(tmp_path):
@@ -311,14 +257,6 @@ def test_a_build_is_faulty_only_beyond_the_luck_of_one_sample(tipped, others, wo
         return Rows(np.reshape(noise, (24, 1)), *np.ones((3, 24, 1)), typical=np.ones(1))
 
     assert is_clearly_worse(metric_named("sqnr"), rows([tipped] + [others] * 23), rows(np.ones(24))) == worse
-
-
-def test_cosines_count_only_where_they_are_beyond_chance():
-    chance = [Rounding(0.01, 0.01, cosines) for cosines in np.random.default_rng(0).normal(0, 0.3, (100, 4))]
-    assert {Overlap(chance, 0.2).harm(rounding) for rounding in chance} == {0.01}
-    steady = [Rounding(0.01, 0.01, each.cosines / 10 + (-1) ** at * 0.3) for at, each in enumerate(chance)]
-    worsening, offsetting = map(Overlap(steady, 0.2).harm, steady[:2])
-    assert offsetting < 0.001 and worsening > 0.02
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 7, 64])

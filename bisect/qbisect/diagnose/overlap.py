@@ -20,6 +20,7 @@ class Rounding:
     mean: float  # its error alone, as a share of the quantized model's. Culprits are ranked by this,
     typical: float  # and a plan's moves by this.
     cosines: np.ndarray  # with the residue, for each sample
+    scatter: float = 1.0  # the factor by which its share differs between samples
 
     @cached_property
     def cosine(self) -> float:

@@ -3,17 +3,25 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import median
 
 import numpy as np
 
 from qbisect.diagnose.bisection import Bisection, Window
 from qbisect.diagnose.overlap import Overlap, Rounding
-from qbisect.measure.meter import EFFORTS, Meter
-from qbisect.measure.shares import typical_share
+from qbisect.measure.meter import EFFORTS, GLANCE, Meter
+from qbisect.measure.shares import scatter, typical_share
+from qbisect.metrics.scoring import Rows
+from qbisect.twin.graphs import MOVING_OPS
+from qbisect.twin.pair import output_names
 from qbisect.twin.recipe import Recipe
-from qbisect.twin.twin import Quantizer
+from qbisect.twin.twin import Quantizer, Twin
 from qbisect_workers.graph.edits import Edit, Quantize
 from qbisect_workers.tasks.probes import Simulated
+
+STEADY = 2.0  # a probe's share differs by less than this factor between samples, so that a few of them will do
+QUIET = 0.04  # of the error
+MANY_SITES = 100  # with fewer, the probes take little time, and each site weighs more in a plan
 
 
 def bisect_edits(meter: Meter, items: Sequence[Sequence[Edit]]) -> Bisection:
@@ -45,10 +53,21 @@ class RoundingErrors:
         # Its 16-bit quantizers would add much time, and next to no error.
         edits = (edit for edit in twin.edits(residue) if not (isinstance(edit, Quantize) and edit.grid.bits == 16))
         self._residue = Simulated(tuple(edits))
-        (self._residue_share,) = meter.errors([self._residue])
+        (self._residue_rows,) = self._rows([self._residue], 0)
+        self._unrounded, self._wholes = _with_exact_outputs(twin), dict[int, Rows]()
         self._windows: dict[range, Rounding] = {}
+        self._efforts: dict[range, int] = {}
         self._unshifted: dict[int, Rounding] = {}  # what stays when a site's shift is ended, as a share of its error
         self.bisection = Bisection(len(self.sites), self._probe_windows)
+
+    @property
+    def are_steady(self) -> bool:
+        return median([each.scatter for each in self._well_probed.values()] or [1]) < STEADY
+
+    def floor(self, ceiling: Rows) -> float:
+        """The share of the error that all moves leave, as gains count it."""
+        by_logits = self._by_logits(self._residue_rows, 0)
+        return by_logits[0] if by_logits else self._meter.share(ceiling)
 
     def resolve(self, quiet_share: float) -> None:
         self.bisection.resolve(quiet_share, self._typical)
@@ -63,8 +82,9 @@ class RoundingErrors:
             return
         overlap, leaves = self._overlap(), self.bisection.leaves
         loud = [leaf for leaf in leaves if len(leaf.items) == 1 and overlap.harm(self._windows[leaf.items]) > least]
-        for effort in range(len(EFFORTS)):
-            leaves = [leaf for leaf in loud if leaf.effort == effort and self.sites[leaf.items[0]].shifted]
+        loud = [leaf for leaf in loud if self.sites[leaf.items[0]].shifted]
+        for effort in EFFORTS:
+            leaves = [leaf for leaf in loud if self._efforts[leaf.items] == effort]
             probed = self._probe([self.sites[leaf.items[0]].unshifted for leaf in leaves], effort)
             for leaf, rounding in zip(leaves, probed, strict=True):
                 self._unshifted[leaf.items[0]] = replace(rounding, typical=rounding.typical / self._typical(leaf))
@@ -89,25 +109,63 @@ class RoundingErrors:
         return self._windows[window.items].typical
 
     def _overlap(self) -> Overlap:
-        return Overlap([*self._windows.values(), *self._unshifted.values()], self._residue_share)
+        return Overlap([*self._windows.values(), *self._unshifted.values()], self._meter.estimate(self._residue_rows))
 
     def _probe_windows(self, windows: Sequence[range], effort: int) -> list[float]:
         counted = [site.quantizers if self._shifts else site.unshifted for site in self.sites]
-        probed = self._probe([[q for at in window for q in counted[at]] for window in windows], effort)
-        self._windows.update(zip(windows, probed, strict=True))
-        return [rounding.mean for rounding in probed]
+        self._efforts |= {window: effort or self._first_effort(window) for window in windows}
+        for each in EFFORTS:
+            some = [window for window in windows if self._efforts[window] == each]
+            probed = self._probe([[q for at in window for q in counted[at]] for window in some], each)
+            self._windows.update(zip(some, probed, strict=True))
+        return [self._windows[window].mean for window in windows]
+
+    def _first_effort(self, window: range) -> int:
+        """A window that is quiet on all its samples hides no fault, so fewer of them will do inside it."""
+        if len(self.sites) < MANY_SITES:
+            return 0
+        around = (each for other, each in self._well_probed.items() if window.start in other)
+        return GLANCE if any(each.mean < QUIET and each.scatter < STEADY for each in around) else 0
+
+    @property
+    def _well_probed(self) -> dict[range, Rounding]:
+        return {window: each for window, each in self._windows.items() if self._efforts[window] != GLANCE}
 
     def _probe(self, groups: Sequence[Iterable[Quantizer]], effort: int) -> list[Rounding]:
         if not groups:
             return []
-        meter, samples = self._meter, self._meter.few(effort)
-        (residue,) = meter.rows([self._residue], samples)
+        meter, (residue,) = self._meter, self._rows([self._residue], effort)
         weigh, found = partial(meter.metric.weigh, typical=residue.typical), []
-        for rows in meter.rows([Simulated(_rounding_alone(group)) for group in groups], samples, beside=self._residue):
+        for rows in self._rows([Simulated(_rounding_alone(group)) for group in groups], effort):
             norms = np.sqrt(weigh(rows.noise) * weigh(residue.noise))
             cosines = np.divide(weigh(rows.overlap), norms, out=np.zeros(len(rows)), where=norms > 0)
-            found.append(Rounding(meter.estimate(rows), meter.estimate(rows, typical_share), cosines))
+            typical, scattered = self._by_logits(rows, effort) or self._by_loss(rows)
+            found.append(Rounding(meter.estimate(rows), typical, cosines, scattered))
         return found
+
+    def _by_loss(self, rows: Rows) -> tuple[float, float]:
+        """A probe's typical share, and its scatter."""
+        return self._meter.estimate(rows, typical_share), self._meter.estimate(rows, scatter)
+
+    def _by_logits(self, rows: Rows, effort: int) -> tuple[float, float] | None:
+        """The same before a final Softmax, if the model has one and the probe leaves its output unrounded."""
+        if not np.isfinite(rows.logits).all():
+            return None
+        whole = self._wholes[effort] = self._wholes.get(effort) or self._rows([self._unrounded], effort)[0]
+        if not np.isfinite(whole.logits).all():
+            return None
+        losses = (rows.logits, whole.logits, whole.logits.mean())
+        return typical_share(*losses) * self._meter.estimate(whole), scatter(*losses)
+
+    def _rows(self, probes: Sequence[Simulated], effort: int) -> list[Rows]:
+        return self._meter.rows(probes, self._meter.few(effort), beside=self._residue)
+
+
+def _with_exact_outputs(twin: Twin) -> Simulated:
+    """The quantized model, but for the quantizers of its outputs."""
+    origin = partial(twin.topology.origin, through=MOVING_OPS)
+    last = set(map(origin, output_names(twin.graph)))
+    return Simulated(tuple(edit for edit in twin.edits() if origin(edit.tensor) not in last))
 
 
 def _rounding_alone(quantizers: Iterable[Quantizer]) -> tuple[Edit, ...]:

@@ -27,7 +27,8 @@ from qbisect_workers.tasks.probes import Probe, Scoring, Simulated, Whole
 from qbisect_workers.tasks.surveys import Channels, Extremes, Shapes
 from qbisect_workers.tasks.worker import Subject
 
-EFFORTS = (4, 12)  # samples for a probe: at first, and where a decision is close
+GLANCE = -1
+EFFORTS = {GLANCE: 2, 0: 4, 1: 12}  # samples for a probe: where little is at stake, as a rule, and for a close call
 SURVEYED, FOR_USEFULNESS = 8, 16
 FLOAT_MODEL = Simulated()
 

@@ -29,5 +29,13 @@ def typical_share(losses: np.ndarray, whole: np.ndarray, usual: float) -> float:
     return max(min(float(typical), mean), mean * min(mean, 1))
 
 
+def scatter(losses: np.ndarray, whole: np.ndarray, usual: float) -> float:
+    """The factor by which the share differs between samples: its geometric standard deviation."""
+    mean, counted = mean_share(losses, whole, usual), whole > 0
+    if not (mean > 0 and counted.sum() > 1):
+        return 1.0
+    return float(np.exp(np.log(losses[counted] / whole[counted] + LEAST_OF_MEAN * mean).std(ddof=1)))
+
+
 def _weights(whole: np.ndarray, usual: float) -> np.ndarray:
     return 1 / (whole + usual / 4 + np.finfo(float).tiny)

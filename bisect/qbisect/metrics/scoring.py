@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from qbisect.metrics.logits import logit_noise
 from qbisect.metrics.parts import Part
 from qbisect_workers.runtimes.sessions import ModelError
 from qbisect_workers.tasks.probes import Outputs
@@ -30,6 +31,7 @@ class Rows:
     typical: np.ndarray  # each part's usual signal
     pooling: int = 1  # samples that each row is the sum of
     ruined: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))  # an output lost its numbers or its shape
+    logits: np.ndarray = field(default_factory=lambda: np.full(1, np.nan))  # their noise. It comes with the overlap.
 
     def __len__(self) -> int:
         return len(self.noise)
@@ -117,16 +119,19 @@ class Scorer:
         outputs = _sound(reference, outputs) if ruined else outputs
         errors = _errors(reference, outputs)
         noise, signal = (Part.products(self.parts, arrays, arrays) for arrays in (errors, reference))
-        overlap = [0.0] * len(self.parts)
+        overlap, logits = [0.0] * len(self.parts), np.nan
         if beside:
             overlap = Part.products(self.parts, errors, _errors(reference, _sound(reference, beside)))
-        return np.concatenate([[ruined], noise, signal, overlap, self.metric.tally(reference, outputs)], dtype=float)
+            logits = logit_noise(reference, outputs)
+        tally = self.metric.tally(reference, outputs)
+        return np.concatenate([[ruined, logits], noise, signal, overlap, tally], dtype=float)
 
     def rows(self, table: np.ndarray) -> Rows:
-        noise, signal, overlap, tally = np.hsplit(table[:, 1:], len(self.parts) * np.arange(1, 4))
+        noise, signal, overlap, tally = np.hsplit(table[:, 2:], len(self.parts) * np.arange(1, 4))
         typical = np.array([part.power or 1.0 for part in self.parts])
         useful = np.array([part.useful for part in self.parts])
-        return Rows(noise, signal * useful, overlap, self.metric.collate(tally), typical, ruined=table[:, 0] > 0)
+        tally, ruined = self.metric.collate(tally), table[:, 0] > 0
+        return Rows(noise, signal * useful, overlap, tally, typical, ruined=ruined, logits=table[:, 1])
 
 
 def _is_sound(expected: np.ndarray, output: np.ndarray) -> bool:

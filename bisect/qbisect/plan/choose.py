@@ -50,7 +50,6 @@ class Planner:
         self.int8 = self.point([])
         self.ceiling = self.point(moves)
         self._ceiling_rows = self.rows(moves)
-        self.floor = meter.share(self._ceiling_rows)  # the share of the int8 error that all moves leave
 
     @property
     def order(self) -> list[Move]:
@@ -83,12 +82,14 @@ class Planner:
         left = self._share_to_leave(goal)
         self.rounding.resolve(left)
         self._probe_shifts(self._predicted_length(left))
+        self._expose(self._predicted_length(left))
         length = self._predicted_length(left)
         # Errors do not quite add up, so the plan may have to be much longer than predicted.
         while length < len(self.moves) and self._far_short(self.order[:length], goal):
             length = min(math.ceil(length * frontier.GALLOP), len(self.moves))
-            self._isolate(length)
-        self._look_closer(length)
+            self._expose(length)
+        if length < LONG or not self.rounding.are_steady:
+            self._look_closer(length)
         return length
 
     def cheapest(self, goal: float) -> Point:
@@ -149,17 +150,20 @@ class Planner:
     def _share_to_leave(self, goal: float) -> float:
         """How much of the error that moves can remove may stay, if the metric rises with the loss in dB."""
         recover = (goal - self.int8.score) / (self.ceiling.score - self.int8.score)
-        floor = min(max(self.floor, 1e-6), 0.99)
+        floor = min(max(self.rounding.floor(self._ceiling_rows), 1e-6), 0.99)
         return (floor**recover - floor) / (1 - floor)
 
     def _predicted_length(self, left: float) -> int:
         return _length_to_leave(left, self.ranked())
 
-    def _look_closer(self, length: int) -> None:
-        """Spend samples where they can change the plan: on the moves that are nearly in it, or nearly out."""
-        # A whole window may hide one site that holds nearly all of its error.
+    def _expose(self, length: int) -> None:
+        """A whole window may hide one site that holds nearly all of its error."""
         self.rounding.expose(self._worths()[length - 1][1] * median(move.cost for move in self.moves))
         self._probe_shifts(length)
+        self._isolate(length)
+
+    def _look_closer(self, length: int) -> None:
+        """Spend samples where they can change the plan: on the moves that are nearly in it, or nearly out."""
         worths = self._worths()
         last_in, first_out = worths[length - 1][1], worths[min(length, len(worths) - 1)][1]
         close = [pair for pair in worths if 0 < last_in / CLOSE_CALL < pair[1] < first_out * CLOSE_CALL]
