@@ -89,6 +89,20 @@ class Bisection:
             window = max(window.children, key=_error)
         return window
 
+    def chase(self) -> Window:
+        """As `worst`, for errors that add up. Pieces stay whole, and unprobed, once too little is left for them."""
+        window = self.root
+        while len(window.items) > 1:
+            pieces, left = window.children, window.error
+            for items in _pieces(window.items):
+                if pieces and left < max(map(_error, pieces)):
+                    pieces.append(Window(range(items.start, window.items.stop), max(left, 0)))
+                    break
+                pieces.append(Window(items, self._probe([items], 0)[0]))
+                left -= pieces[-1].error
+            window = max(pieces, key=_error)
+        return window
+
     def isolate(self, items: Collection[int]) -> bool:
         """Split, once, the windows that hold these items. False if each was alone already."""
         return self._split([leaf for leaf in self.leaves if any(item in leaf.items for item in items)])

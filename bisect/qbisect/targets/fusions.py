@@ -31,6 +31,7 @@ class _Suspect:
 class FaultFinder:
     meter: Meter
     recipe: Recipe
+    reference: Probe
     written: Probe  # the model of that recipe, run as written
     running: Callable[[Recipe], Probe]  # and in a default session, with more guards
 
@@ -48,7 +49,7 @@ class FaultFinder:
             # Then only the user's own model needs a culprit named.
             if cause == "fusion" or not (self.recipe or twin.applied):
                 bisection = self._bisect(suspects, full)
-                worst = bisection.worst()
+                worst = bisection.worst() if cause == "fusion" else bisection.chase()
                 at, error = suspects[worst.items[0]], worst.error or real - guarded
                 culprits.append(Culprit(at.node, at.tensor, cause, error, at.slot, basis="onnxruntime"))
                 trees[cause] = bisection.root.described([suspect.node for suspect in suspects])
@@ -69,7 +70,8 @@ class FaultFinder:
         return [Culprit(q.node, q.tensor, "bad_range", error, q.slot, q.grid, seen[q.slot]) for q in blamed]
 
     def _error(self, guards: Recipe, effort: int = 1) -> float:
-        return self.meter.errors([self.running(guards)], effort)[0]
+        (rows,) = self.meter.rows([self.running(guards)], self.meter.few(effort), self.reference)
+        return self.meter.estimate(rows)
 
     def _bisect(self, suspects: Sequence[_Suspect], full: Recipe) -> Bisection:
         """Each window runs unguarded among guarded others, as one fault could hide the next."""

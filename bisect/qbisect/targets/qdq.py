@@ -63,6 +63,7 @@ class OnnxRuntime(Toolchain):
         return FaultFinder(
             replace(self._meter, twin=twin),
             recipe,
+            self.reference,
             # The integer ops of a dynamic model saturate even as written.
             self._probe(lambda: mixed_model(twin, recipe), True) if twin.calibrated else self._meter.simulated(recipe),
             lambda guards: self._probe(lambda: mixed_model(twin, Recipe.union([recipe, guards])), False),
