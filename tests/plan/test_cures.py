@@ -227,3 +227,11 @@ def test_what_guards_gain_is_no_part_of_the_gap(tmp_path):
         run_inline(**twins.options(target=t, remedies="int16", recover=0.5)) for t in ("ort", "qairt")
     )
     assert as_run["metric"]["goal"] == pytest.approx(as_written["metric"]["goal"], abs=0.3)
+
+
+def test_the_default_goal_is_checked_from_the_model_as_it_runs(tmp_path):
+    twins = make_twins(tmp_path, chain(4), per_channel=True)
+    twins.rescale("layer_2_out", 6)
+    result = run_inline(**twins.options(metric="cosine", remedies="int16"))
+    int8, best = held_out(result, "int8"), max(held_out(result, role) for role in ("plan", "all_int16"))
+    assert result["metric"]["goal"] == pytest.approx(int8 + 0.8 * (best - int8), abs=1e-6)

@@ -155,3 +155,30 @@ def test_a_limit_on_latency_gives_the_most_accurate_plan_within_it(run_on):
     assert nodes(run_on(Board(), max_latency="1.1 MS")) == {"layer_1"}
     assert run_on(Board(), max_latency="1.25x", goal=25)["verdict"] == "out_of_reach"
     assert "within --max-latency" in run_on(Board(), max_latency="0.5x")["summary"]
+
+
+@pytest.mark.parametrize("helps", [True, False])
+def test_a_guard_stays_only_if_the_model_gains_by_it(run_on, monkeypatch, helps):
+    class Fusing(BoardCompiler):
+        """Beside any int16, one tensor is far coarser than written."""
+
+        faithful = True
+
+        def __init__(self, board, twin):
+            super().__init__(board, twin)
+            self.fused = next(q for q in twin.quantizers if q.node == "layer_6")
+
+        def compile(self, recipe):
+            edits = self.twin.edits(recipe)
+            if recipe.bits and not (helps and recipe.guarded("unfused")):
+                coarse = Quantize(self.fused.slot, replace(self.fused.grid, scales=(self.fused.grid.step * 8,)))
+                edits = tuple(coarse if edit.tensor == coarse.tensor else edit for edit in edits)
+            return Artefact(Simulated(edits))
+
+        def faults(self, artefact):
+            return Faults(guards=Recipe.of([Format(self.fused.slot, "unfuse", guard="unfused")]))
+
+    monkeypatch.setattr(Board, "toolchain", lambda board, meter, pair: Fusing(board, pair.twin))
+    result = run_on(Board(), goal=18)
+    assert result["verdict"] == "fixed"
+    assert ("unfuse" in {change["remedy"] for change in result["changes"]}) == helps

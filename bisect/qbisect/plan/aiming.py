@@ -31,7 +31,7 @@ def aiming_higher(
     for attempt in range(TRIES):
         roles = prove(aim_for)
         proven, best = roles["plan"].score, roles["best"].score
-        plan = replace(checked(goal.meter, toolchain, roles), peeked=peeked)
+        plan = replace(checked(goal.meter, toolchain, roles, guarded=goal.has_share), peeked=peeked)
         rows = plan.searched if misses_in_search(goal, plan) else plan.held_out
         if not lack_of(goal, rows) or (knows_best() and (lack_of(goal, rows, "best") or proven >= best)):
             break

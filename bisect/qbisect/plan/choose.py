@@ -114,17 +114,17 @@ class Planner:
             self.point(moves[: length // 3])  # so that the frontier shows what much less would buy
         return self._pruned(moves, goal)
 
-    def extended(self, moves: Sequence[Move], short: float, more: float) -> Point:
+    def extended(self, moves: Sequence[Move], short: float, more: float) -> tuple[Move, ...]:
         """A plan that is `short` of the best, with the next moves of the order: as many as should add `more`."""
         if more >= short or self.ceiling.score <= self.int8.score:
-            return self.ceiling
+            return self.ceiling.moves
         score, taken = max(self.ceiling.score - short, self.int8.score), set(moves)
         left = max(self._share_to_leave(score + more) / self._share_to_leave(score), 0)
         while rest := [(move, gain) for move, gain in self.ranked() if move not in taken]:
             added = [move for move, _ in rest[: min(_length_to_leave(left, rest), max(len(moves), FEW))]]
             if not self.rounding.bisection.isolate(self._sites(added)):
-                return self.point([*moves, *added])
-        return self.ceiling
+                return (*moves, *added)
+        return self.ceiling.moves
 
     def _widened(self, move: Move) -> list[str]:
         return [slot for slot, bits in move.recipe.bits.items() if bits >= WIDE and slot in self._site_of]

@@ -23,7 +23,7 @@ class Goal:
 
     def aim(self, given: Rows, best: float) -> float:
         """A little over that. A goal beyond the best gives way to the default, so that there is a plan."""
-        if self.job.max_latency and self.job.goal is None and not self._has_share:
+        if self.job.max_latency and self.job.goal is None and not self.has_share:
             return best
         level = self.level(given, best)
         level = level if level <= best else self._default(given, best)
@@ -47,7 +47,7 @@ class Goal:
         return bool(rows.tally.size) and metric.score(rows) == metric.score(self.meter.rows([FLOAT_MODEL])[0])
 
     @property
-    def _has_share(self) -> bool:
+    def has_share(self) -> bool:
         return "recover" in self.job.model_fields_set
 
     def _default(self, given: Rows, best: float) -> float:
@@ -55,7 +55,7 @@ class Goal:
         metric = self.meter.metric
         int8 = metric.score(given)
         start = max(int8, 0) if metric.unit == "dB" and best > 0 else int8  # under 0 dB, all is equally lost
-        asked, level = self._has_share or self.job.goal is not None, start + self.job.recover * (best - start)
+        asked, level = self.has_share or self.job.goal is not None, start + self.job.recover * (best - start)
         if not asked and metric.unit == "dB":
             level = min(level, max(best - LAST_DB, (start + best) / 2))
         level = max(level, metric.broken if metric.broken < best else int8)

@@ -110,7 +110,7 @@ def _proven(goal: Goal, planner: Planner, prover: Prover, toolchain: Toolchain, 
     def lengthen(short: float, more: float) -> None:
         nonlocal first
         if toolchain.faithful:
-            first = planner.extended(first, short, more).moves
+            first = planner.extended(first, short, more)
 
     return aiming_higher(goal, toolchain, prover.given, prove, lengthen)
 

@@ -57,8 +57,9 @@ def no_plan(meter: Meter, toolchain: Toolchain, given: Trial) -> Plan:
     return replace(checked(meter, toolchain, {"int8": given}), builds=(given,) * (toolchain.basis == "compiled"))
 
 
-def checked(meter: Meter, toolchain: Toolchain, roles: Mapping[schema.Role, Trial]) -> Plan:
-    trials = _with_guarded(roles)
+def checked(meter: Meter, toolchain: Toolchain, roles: Mapping[schema.Role, Trial], guarded: bool = True) -> Plan:
+    """Without `guarded`, the gap on the held-out samples starts from the user's model as it runs."""
+    trials = _with_guarded(roles) if guarded else roles
     held_out = held_out_rows(meter, toolchain, list(trials.values()))
     return Plan(meter.twin, toolchain.basis, roles, dict(zip(trials, held_out, strict=True)))
 

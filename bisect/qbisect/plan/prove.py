@@ -9,7 +9,7 @@ import numpy as np
 from qbisect.job.options import Job
 from qbisect.plan import frontier
 from qbisect.plan.choose import Planner
-from qbisect.plan.trials import Moves, Trial, is_clearly_worse, is_too_slow, measure_trials
+from qbisect.plan.trials import EXCESS, Moves, Trial, is_clearly_worse, is_too_slow, measure_trials
 from qbisect.remedies.protocol import Move, cost_of, recipe_of
 from qbisect.targets.protocols import Target, Toolchain
 from qbisect.twin.recipe import Recipe
@@ -117,9 +117,15 @@ class Prover:
             if trial.moves == () and trial.rows and self._given_is_bare:
                 timed = replace(self.given.artefact, speed=trial.artefact.speed, price=trial.artefact.price)
                 self.given = replace(self.given, artefact=timed)
-            elif trial.rows and (trial.moves is not None or self._toolchain.faithful):
+            elif trial.rows and (trial.moves is not None or self._toolchain.faithful) and not self._is_in_line(trial):
                 trial = self._examined(trial)
             self.trials.append(trial)
+
+    def _is_in_line(self, trial: Trial) -> bool:
+        """Whether it betters all shorter plans, after the longest has shown what a faithful toolchain can spoil."""
+        shorter = [other.score for other in self.trials if other.moves and len(other.moves) < len(trial.moves or ())]
+        seen = self._toolchain.faithful and self.built(tuple(self._planner.moves))
+        return bool(seen and shorter) and trial.score > max(shorter)
 
     def _build(self, plans: Sequence[Moves]) -> list[Trial]:
         twin, guards = self._meter.twin, self._guards
@@ -135,16 +141,8 @@ class Prover:
     def _examined(self, trial: Trial) -> Trial:
         """See what the toolchain made of a plan. Guard against its faults, or ban what it refused or spoiled."""
         twin, moves = self._meter.twin, trial.moves or ()
-        (simulated,) = self._meter.rows([self._meter.simulated(self._recipe(trial.moves))])
-        for _ in range(GUARDED_BUILDS * (not self._has_banned(trial))):  # else its fault is known already
-            if not trial.rows or not is_clearly_worse(self._meter.metric, trial.rows, simulated):
-                break
-            faults = self._toolchain.faults(trial.artefact)
-            if faults.guards.formats <= trial.guards.formats:
-                trial = replace(trial, faults=faults)
-                break
-            self._guards = Recipe.union([self._guards, faults.guards])
-            (trial,) = self._build([trial.moves])
+        if not self._has_banned(trial):  # else its fault is known already
+            trial = self._guarded(trial)
         spoiled = {c.node for c in trial.faults.culprits} - {c.node for c in self.given.faults.culprits}
         for move in moves:
             quantizers = [twin.by_slot[slot] for slot in move.recipe.slots if slot in twin.by_slot]
@@ -154,6 +152,24 @@ class Prover:
             if touched & spoiled or (quantizers and all(q.tensor in trial.artefact.refused for q in quantizers)):
                 self.banned.append(move)
         return trial
+
+    def _guarded(self, first: Trial) -> Trial:
+        """Guards make a model slower, so they stay only if it gains by them."""
+        trial, known = first, self._guards
+        (simulated,) = self._meter.rows([self._meter.simulated(self._recipe(trial.moves))])
+        for _ in range(GUARDED_BUILDS):
+            if not trial.rows or not is_clearly_worse(self._meter.metric, trial.rows, simulated):
+                break
+            faults = self._toolchain.faults(trial.artefact)
+            if faults.guards.formats <= trial.guards.formats:
+                trial = replace(trial, faults=faults)
+                break
+            self._guards = Recipe.union([self._guards, faults.guards])
+            (trial,) = self._build([trial.moves])
+        if trial.guards == first.guards or trial.share * EXCESS < first.share:
+            return trial
+        self._guards = known
+        return replace(first, faults=trial.faults)
 
 
 def _same(moves: Moves, others: Moves) -> bool:
