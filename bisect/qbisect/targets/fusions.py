@@ -36,7 +36,7 @@ class FaultFinder:
     running: Callable[[Recipe], Probe]  # and in a default session, with more guards
 
     def faults(self) -> Faults:
-        twin, allowed, real = self.meter.twin, EXCESS * self.meter.errors([self.written], 1)[0], self._error(Recipe())
+        twin, allowed, real = self.meter.twin, EXCESS * self._error_of(self.written), self._error(Recipe())
         culprits, trees, guards = self._leaking(), {}, Recipe()
         for cause, find in (("saturation", _saturating), ("fusion", _fusing)):
             if real <= allowed or not (suspects := find(twin, self.recipe)):
@@ -64,13 +64,16 @@ class FaultFinder:
         leaky = [q for q in meter.twin.quantizers if leaks(q, q.grid) and not (self.recipe or meter.twin.applied)]
         if not leaky:
             return []
-        written, simulated = meter.errors([self.written, meter.simulated(self.recipe)], 1)
+        written, simulated = map(self._error_of, (self.written, meter.simulated(self.recipe)))
         seen, error = meter.extremes((q.slot for q in leaky), meter.few(1)), (written - simulated) / len(leaky)
         blamed = leaky if written > EXCESS * simulated else []
         return [Culprit(q.node, q.tensor, "bad_range", error, q.slot, q.grid, seen[q.slot]) for q in blamed]
 
     def _error(self, guards: Recipe, effort: int = 1) -> float:
-        (rows,) = self.meter.rows([self.running(guards)], self.meter.few(effort), self.reference)
+        return self._error_of(self.running(guards), effort)
+
+    def _error_of(self, probe: Probe, effort: int = 1) -> float:
+        (rows,) = self.meter.rows([probe], self.meter.few(effort), self.reference)
         return self.meter.estimate(rows)
 
     def _bisect(self, suspects: Sequence[_Suspect], full: Recipe) -> Bisection:

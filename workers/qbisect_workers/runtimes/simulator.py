@@ -13,6 +13,7 @@ import onnx
 
 from qbisect_workers.graph.condensing import condensed
 from qbisect_workers.graph.edits import Edit, Offset, apply_edits
+from qbisect_workers.graph.repeats import Repeats
 from qbisect_workers.graph.subgraphs import Extractor, declare_inputs, fed_inputs, shape_of
 from qbisect_workers.graph.weights import bytes_outside
 from qbisect_workers.runtimes.cache import Budgeted
@@ -27,7 +28,7 @@ Placed = Mapping[int, tuple[Edit, ...]]  # edits by the index of their segment
 
 class Simulator:
     def __init__(self, model: onnx.ModelProto, swaps: Mapping[str, np.ndarray]) -> None:
-        self._swaps = swaps
+        self._swaps, self._repeats = swaps, Repeats(model.graph)
         self.extractor = Extractor(model)
         self.segments = self.extractor.segments()
         self._subgraphs = [self.extractor.extract(segment.outputs, segment.alive) for segment in self.segments]
@@ -45,7 +46,7 @@ class Simulator:
 
     def place(self, edits: Sequence[Edit]) -> Placed:
         placed = defaultdict(list)
-        for edit in edits:
+        for edit in self._repeats.without(edits):
             for index in self._homes[edit.tensor]:
                 placed[index].append(edit)
         return {index: tuple(group) for index, group in placed.items()}
