@@ -94,7 +94,9 @@ def test_a_caffe_model_as_onnx_builds_to_the_same_integer_model(build, toolchain
     files[BUILD_CONFIG].write_text(changed(own.config.text, {**settings, (MODEL, "onnx_model"): "float.onnx"}))
     built = onnx.load_from_string(Toolchain(str(toolchain)).build(files, tmp_path)["tiny_quantized_model.onnx"])
     given = onnx.load(own.stage("quantized"))
-    assert (built.graph.node, built.graph.initializer) == (given.graph.node, given.graph.initializer)
+    assert built.graph.node == given.graph.node
+    ours, theirs = ({tensor.name: tensor for tensor in model.graph.initializer} for model in (built, given))
+    assert ours == theirs  # hb_mapper lists them in no fixed order
 
 
 def test_a_config_is_built_once_behind_a_prefix_and_no_file_of_the_users_changes(unbuilt, toolchain, tmp_path):
