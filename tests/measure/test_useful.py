@@ -50,6 +50,24 @@ def test_auto_measures_a_small_signal_without_what_carries_it(tmp_path, build):
     assert auto == pytest.approx(10 * np.log10(detail_power / noise), abs=1.5) and auto < 12
 
 
+@pytest.mark.parametrize(("count", "gain"), [(1, 0.01), (7, 0.01), (2, 0.0005)])
+def test_channels_on_an_offset_are_not_hidden_by_varying_ones(tmp_path, count, gain):
+    net, carried = Net(x=SHAPE), (np.arange(8) < count).reshape(8, 1, 1)
+    signal = net("Mul", net("Tanh", net.conv("x", gain=4)), np.where(carried, gain, 3))
+    twins = make_twins(tmp_path, net.model(net("Add", signal, carried * 2.0)))
+    exact, rounded = (outputs_of(path, twins.feeds) for path in (twins.float_model, twins.quantized_model))
+    exact, rounded = (values.reshape(-1, 8, 64)[:, :count] for values in (exact, rounded))
+    auto, sqnr = scores(twins)
+    assert auto == pytest.approx(10 * np.log10(exact.var() / np.mean((exact - rounded) ** 2)), abs=1.5)
+    assert auto < 12 and sqnr > 30
+
+
+def test_channels_whose_spreads_differ_by_degrees_stay_one_part(tmp_path):
+    net, spreads = Net(x=SHAPE), 0.4 ** np.arange(8).reshape(8, 1, 1)
+    with metering(**make_twins(tmp_path, net.model(net("Add", net("Mul", "x", spreads), 2.0))).options()) as meter:
+        assert len(meter.scorer.parts) == 1
+
+
 def test_an_ordinary_model_keeps_its_plain_sqnr(tmp_path):
     auto, sqnr = scores(make_twins(tmp_path, residual()))
     assert auto == pytest.approx(sqnr)

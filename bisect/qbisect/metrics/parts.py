@@ -11,6 +11,7 @@ from qbisect.errors import listing
 RANGE_GAP = 8.0  # channels whose ranges lie this far apart, with none between, are different parts
 EMPTY_SHARE, EMPTY_RANGE = 1e-4, 1e-2  # a channel under both, of the widest range and as it is, holds nothing
 CONSTANT_SPREAD = 1e-3
+FLOAT_ROUNDING = 1e-5  # of a channel's range: a spread under it holds no signal
 PROBABILITY = 1.001
 
 
@@ -72,14 +73,28 @@ def _groups(lows: np.ndarray, highs: np.ndarray) -> list[np.ndarray]:
     scores = (lows >= 0) & (highs <= PROBABILITY)
     ranges = np.where(scores, ranges[scores].max(initial=0), ranges)
     live = ~constant & (ranges >= min(EMPTY_SHARE * ranges[~constant].max(initial=0), EMPTY_RANGE)) & (ranges > 0)
-    order = np.flatnonzero(live)[np.argsort(ranges[live], kind="stable")]
-    if not order.size:
+    if not live.any():
         return []
-    groups = np.split(order, np.flatnonzero(ranges[order[1:]] >= RANGE_GAP * ranges[order[:-1]]) + 1)
+    groups = _split_at_gaps(np.flatnonzero(live), ranges)
     quiet = ~live & (ranges <= ranges[groups[0]].max())
     groups[0] = np.append(groups[0], np.flatnonzero(quiet))
     large = np.flatnonzero(~live & ~quiet)
-    return [np.sort(group) for group in (*groups, large) if group.size]
+    spreads = highs - lows
+    varying = ~scores & (ranges >= EMPTY_RANGE) & (spreads > FLOAT_ROUNDING * ranges)
+    pieces = [piece for group in (*groups, large) for piece in _offsets_apart(group, varying, spreads, ranges)]
+    return [np.sort(piece) for piece in pieces if piece.size]
+
+
+def _offsets_apart(group: np.ndarray, varying: np.ndarray, spreads: np.ndarray, ranges: np.ndarray) -> list[np.ndarray]:
+    """A small signal on a large offset would be lost in the power of channels that vary far more."""
+    *narrow, _ = _split_at_gaps(group[varying[group]], spreads)
+    offsets = [piece[RANGE_GAP * spreads[piece] <= ranges[piece]] for piece in narrow]
+    return [np.setdiff1d(group, np.concatenate([[], *offsets])), *offsets]
+
+
+def _split_at_gaps(channels: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+    order = channels[np.argsort(sizes[channels], kind="stable")]
+    return np.split(order, np.flatnonzero(sizes[order[1:]] >= RANGE_GAP * sizes[order[:-1]]) + 1)
 
 
 def _part(name: str, output: int, axis: int, channels: np.ndarray, power: np.ndarray) -> Part:
