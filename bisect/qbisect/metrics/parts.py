@@ -65,8 +65,8 @@ def find_parts(
 
 def _groups(lows: np.ndarray, highs: np.ndarray) -> list[np.ndarray]:
     """Channels by range. Those that say nothing stand apart if large, and join the smallest part if not."""
-    ranges = np.maximum(-lows, highs)
-    constant = highs - lows <= CONSTANT_SPREAD * ranges
+    ranges, spreads = np.maximum(-lows, highs), highs - lows
+    constant = spreads <= CONSTANT_SPREAD * ranges
     if (lows >= 0).all() and highs.max() <= PROBABILITY:
         return []
     # A score that never fires is still on the scale of the others.
@@ -79,7 +79,6 @@ def _groups(lows: np.ndarray, highs: np.ndarray) -> list[np.ndarray]:
     quiet = ~live & (ranges <= ranges[groups[0]].max())
     groups[0] = np.append(groups[0], np.flatnonzero(quiet))
     large = np.flatnonzero(~live & ~quiet)
-    spreads = highs - lows
     varying = ~scores & (ranges >= EMPTY_RANGE) & (spreads > FLOAT_ROUNDING * ranges)
     pieces = [piece for group in (*groups, large) for piece in _offsets_apart(group, varying, spreads, ranges)]
     return [np.sort(piece) for piece in pieces if piece.size]
