@@ -5,6 +5,7 @@ input, functions are inlined, and external data is loaded. In a job, large const
 """
 
 import heapq
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from qbisect_workers.graph.subgraphs import bodies, fed_inputs, reads
 from qbisect_workers.runtimes.sessions import ModelError
 
 OLDEST_OPSET = 7  # that onnxruntime runs
+FUSION_SHAPE = re.compile(r"gemm_(in|out)put_shape(_token_\d+)?")
 TOO_BIG = "Cut the model into parts, and run each pair of parts."
 
 
@@ -106,6 +108,7 @@ def tidy(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     inputs = fed_inputs(graph)
     graph.ClearField("input")
     graph.input.extend(inputs)
+    _free_fusion_names(graph)
     model.ir_version = max(model.ir_version, 4)
     try:
         fold_parameters(model)
@@ -113,6 +116,16 @@ def tidy(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
         raise InputError(f"{path}: its scales or bounds cannot be computed: {error}\nExport it again.") from None
     _name_nodes(graph)
     return model
+
+
+def _free_fusion_names(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime adds constants of these names when it makes a Gemm, and fails if an earlier pass of it left some."""
+    taken = {tensor.name for tensor in graph.initializer if FUSION_SHAPE.fullmatch(tensor.name)}
+    renamed = {name: f"{node.output[0]}::{name}" for node in graph.node for name in node.input if name in taken}
+    for tensor in graph.initializer:
+        tensor.name = renamed.get(tensor.name, tensor.name)
+    for node in graph.node:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:
