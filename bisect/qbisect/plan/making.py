@@ -10,6 +10,7 @@ from qbisect.job.output_folder import FITTED
 from qbisect.job.progress import BUILDING, PLANNING
 from qbisect.measure.meter import Meter
 from qbisect.plan.aiming import aiming_higher
+from qbisect.plan.builds import Builds
 from qbisect.plan.choose import Planner, Point
 from qbisect.plan.climb import Climber
 from qbisect.plan.goal import Goal
@@ -45,16 +46,16 @@ def make_plan(inputs: Inputs, findings: Findings, toolchain: Toolchain, given: T
     first = planner.cheapest(goal.aim(start, planner.ceiling.score)).moves
 
     progress.enter(BUILDING)
-    builds: tuple[Trial, ...] = (given,) * (toolchain.basis == "compiled")
+    shown: tuple[Trial, ...] = (given,) * (toolchain.basis == "compiled")
     if first and not toolchain.budget:
         toolchain, given = simulating(unrepaired, target)
-    prover = Prover(inputs.job, planner, toolchain, given, target)
-    plan = _proven(goal, planner, prover, toolchain, first)
+    builds = Builds(meter, toolchain, target, given, planner.moves)
+    plan = _proven(goal, planner, builds, first)
     if toolchain.basis == "compiled":
-        builds = (prover.given, *(trial for trial in prover.trials if trial.moves != () or meter.twin.applied))
+        shown = (builds.given, *(trial for trial in builds.trials if trial.moves != () or meter.twin.applied))
     frontier = tuple(sorted(planner.points.values(), key=lambda point: point.cost))
-    plan = replace(plan, frontier=frontier, builds=builds, banned=recipe_of(prover.banned))
-    if inputs.job.goal is None and 0 < len(prover.trials) == toolchain.budget < 3:
+    plan = replace(plan, frontier=frontier, builds=shown, banned=recipe_of(builds.banned))
+    if inputs.job.goal is None and 0 < len(builds.trials) == toolchain.budget < 3:
         note = tr("Too few builds were allowed to learn the best that int16 can do, so the goal may be too low.")
         plan = replace(plan, notes=(note,))
     return _never_worse(unrepaired, plan)
@@ -99,11 +100,13 @@ def _with_float_model(inputs: Inputs, plan: Plan) -> Plan:
     return replace(plan, notes=(*plan.notes, note))
 
 
-def _proven(goal: Goal, planner: Planner, prover: Prover, toolchain: Toolchain, first: tuple[Move, ...]) -> Plan:
+def _proven(goal: Goal, planner: Planner, builds: Builds, first: tuple[Move, ...]) -> Plan:
+    prover, toolchain = Prover(goal.job, planner, builds), builds.toolchain
+
     def prove(aim_for: Callable[[float], float]) -> dict[schema.Role, Trial]:
         proven = prover.prove(first, aim_for)
-        roles: dict[schema.Role, Trial] = {"int8": prover.given, "plan": proven, "best": prover.best}
-        if (all_int16 := prover.built(None)) and all_int16.rows:
+        roles: dict[schema.Role, Trial] = {"int8": builds.given, "plan": proven, "best": prover.best}
+        if (all_int16 := builds.of(None)) and all_int16.rows:
             roles["all_int16"] = all_int16
         return roles
 
@@ -112,7 +115,7 @@ def _proven(goal: Goal, planner: Planner, prover: Prover, toolchain: Toolchain, 
         if toolchain.faithful:
             first = planner.extended(first, short, more)
 
-    return aiming_higher(goal, toolchain, prover.given, prove, lengthen)
+    return aiming_higher(goal, toolchain, builds.given, prove, lengthen)
 
 
 def _never_worse(unrepaired: Meter, plan: Plan) -> Plan:
