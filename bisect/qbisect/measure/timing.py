@@ -11,7 +11,8 @@ from qbisect.samples.split import spaced
 from qbisect_workers.tasks.probes import Probe, Whole
 from qbisect_workers.tasks.timing import BATCH, Race
 
-FASTER = 0.97  # of the float model's time: from here down, a model is faster by more than the clock's noise
+NOISE = 0.03  # of the float model's time: how far a ratio may move in another process, however long it is timed
+FASTER = 1 - NOISE
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,11 @@ class Timing:
     ratios: tuple[float, ...]  # each model's time over the float model's
 
 
-def time_beside(meter: Meter, float_model: Probe, models: Sequence[Probe], line: float | None = None) -> Timing:
-    """A last model whose ratio is close to `line` is timed for longer."""
+def time_beside(meter: Meter, float_model: Probe, models: Sequence[Probe], lines: Sequence[float] = ()) -> Timing:
+    """A last model whose ratio is close to one of the `lines` is timed for longer."""
     probes = tuple(replace(probe, as_written=False) for probe in (float_model, *models) if isinstance(probe, Whole))
     assert len(probes) > len(models), "only a whole model can be timed"
-    (result,) = meter.gate.perform([Race(probes, spaced(meter.samples.search, BATCH), platform.node(), line)])
+    (result,) = meter.gate.perform([Race(probes, spaced(meter.samples.search, BATCH), platform.node(), (*lines,))])
     seconds = result["seconds"]
     # Other programs only ever add time, so each sample's time is a low quantile of its rounds.
     usual = np.median(np.quantile(seconds[:, 0].reshape(-1, BATCH), 0.25, axis=0))

@@ -1,9 +1,9 @@
 """The plan for a CPU: a rung of the ladder, the user's own model, or float. And the verdict on it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 from qbisect import schema
 from qbisect.diagnose.findings import Findings
@@ -11,7 +11,7 @@ from qbisect.errors import InputError
 from qbisect.inputs import Inputs
 from qbisect.job.progress import BUILDING, PLANNING
 from qbisect.measure.meter import Meter
-from qbisect.measure.timing import FASTER, Timing
+from qbisect.measure.timing import FASTER, NOISE, Timing
 from qbisect.plan.baseline import Baseline
 from qbisect.plan.goal import Goal
 from qbisect.plan.plan import Plan, checked, lack_of, level_of, no_plan
@@ -22,6 +22,7 @@ from qbisect.remedies import ALL, AUTO
 from qbisect.targets.cpu.builder import Builder
 from qbisect.targets.cpu.choices import Choice, Rung
 from qbisect.targets.cpu.source import Source
+from qbisect.targets.cpu.stopwatch import Stopwatch
 from qbisect.targets.cpu.target import Timed
 from qbisect.targets.protocols import Artefact
 from qbisect.twin.onnx_files import load_as_given
@@ -60,17 +61,12 @@ def _unchanged(meter: Meter, clock: Timed, given: Trial) -> Plan:
     return replace(no_plan(meter, clock, given), speed=speeds(clock.of_given.float_us, given.artefact.price, None))
 
 
-def _first(count: int, holds: Callable[[int], bool]) -> int:
-    """The first rung from which on something holds, or `count`."""
-    return bisect_left(range(count), True, key=holds)
-
-
 class _Search:
     def __init__(self, inputs: Inputs, goal: Goal, given: Trial, clock: Timed) -> None:
         self._inputs, self._goal, self._given, self._clock, self._meter = inputs, goal, given, clock, goal.meter
         fitted = inputs.job.asked_remedies in ({AUTO}, {ALL}) or any(r.changes_weights for r in inputs.remedies)
         self._builder = Builder(self._meter, clock.reference, Source(inputs.pair), fitted)
-        self._trial, self._timing = cache(self._measure), cache(self._time)
+        self._trial = cache(self._measure)
 
     def run(self) -> tuple[Plan, Verdict]:
         self._meter.gate.progress.enter(PLANNING)
@@ -88,13 +84,16 @@ class _Search:
         beats_given = self._given.artefact.objection or scores["plan"] > scores["int8"]
         if reason and not (beats_given and self._beats_float(scores["plan"])):
             return self._given_or_float(reason)
-        plan = self._made(plan, rungs[index], self._timing(index))
+        plan = self._made(plan, rungs[index], self._watch.timing(index))
+        if not reason and self._watch.ratio(index) > self._clock.asked - NOISE:
+            note = tr("The plan's time is so close to --max-latency that another measurement may be over it.")
+            plan = replace(plan, notes=(*plan.notes, note))
         gained = tr(
             "The plan takes the {metric} score from {int8} to {plan}, in {ratio} times the float model's time.",
             metric=self._meter.metric.name,
             int8=self._shown(plan, "int8"),
             plan=self._shown(plan, "plan"),
-            ratio=f"{self._ratio(index):.2f}",
+            ratio=f"{self._watch.ratio(index):.2f}",
         )
         return plan, _too_little_time(f"{reason} {gained}") if reason else Verdict("fixed", gained)
 
@@ -103,25 +102,25 @@ class _Search:
         job, count = self._inputs.job, len(self._builder.rungs)
         if count and (not job.max_latency or job.goal is not None or "recover" in job.model_fields_set):
             index, plan = self._accurate_enough(count - 1)
-            if self._ratio(index) <= self._clock.allowed:
+            if self._watch.ratio(index) <= self._clock.allowed:
                 return index, plan
             count = index
-        index = _first(count, lambda index: self._ratio(index) > self._clock.allowed) - 1
-        return (index, self._checked(index)) if index >= 0 else None
+        slowest = self._watch.slowest(count)
+        return None if slowest is None else (slowest, self._checked(slowest))
 
     def _accurate_enough(self, top: int) -> tuple[int, Plan]:
         """No clock has a say here, so this is the same in every run."""
         goal, given, best = self._goal, self._given.rows, self._trial(top).score
         assert given
         aim = goal.level(given, best) + goal.margin(given, best)
-        index = start = _first(top, lambda index: self._trial(index).score >= aim)
+        index = start = bisect_left(range(top), True, key=lambda index: self._trial(index).score >= aim)
         while index < top and lack_of(goal, self._checked(index, top).held_out):
             index += 1
         return index, replace(self._checked(index, top), peeked=index > start)
 
     def _fastest_of_use(self) -> int | None:
         for index in range(len(self._builder.rungs) * (self._clock.asked < FASTER)):
-            if self._ratio(index) > FASTER:
+            if self._watch.ratio(index) > FASTER:
                 break
             if self._trial(index).score >= self._meter.metric.broken:
                 return index
@@ -173,11 +172,14 @@ class _Search:
         artefact = Artefact(self._builder.probe(self._builder.rungs[index]))
         return measure_trials(self._meter, self._clock, [((), artefact)])[0]
 
-    def _time(self, index: int) -> Timing:
-        return self._clock.time(self._builder.probe(self._builder.rungs[index], quick=True))
+    @cached_property
+    def _watch(self) -> Stopwatch:
+        rungs = self._builder.rungs
 
-    def _ratio(self, index: int) -> float:
-        return self._timing(index).ratios[0]
+        def time(index: int, lines: Sequence[float]) -> Timing:
+            return self._clock.time(self._builder.probe(rungs[index], quick=True), lines)
+
+        return Stopwatch([sum(choice.saving for choice in rung) for rung in rungs], self._clock.allowed, time)
 
     def _shown(self, plan: Plan, role: schema.Role) -> str:
         return figure(self._meter.metric.score(plan.held_out[role]), self._meter.metric.unit)

@@ -35,7 +35,7 @@ def twins(tmp_path_factory):
 @pytest.fixture
 def clock(monkeypatch):
     def set_to(all_int8, given=1.2):
-        def time(self, probe):
+        def time(self, probe, lines):
             model = onnx.load_from_string(self._meter.catalog.read(probe.model))
             count = sum(node.op_type == "MatMulIntegerToFloat" for node in model.graph.node)
             return Timing(1000.0, (1 - (1 - all_int8) * count / LAYERS if count else given,))
@@ -73,6 +73,7 @@ def test_a_limit_gives_the_most_accurate_plan_within_it(twins, tmp_path, clock):
     results = [run(twins, tmp_path, max_latency=limit) for limit in ("0.66x", "0.86x")]
     assert [result["verdict"] for result in results] == ["fixed", "fixed"]
     assert in_float(results[0]) == ["layer_5"]
+    assert [any("so close to" in note for note in result["notes"]) for result in results] == [True, False]
     assert [times(result)["plan"] for result in results] == pytest.approx([0.65, 0.8], abs=0.051)
     assert held_out(results[1], "plan") > held_out(results[0], "plan") > 28
     assert shipped_db(twins, tmp_path) == pytest.approx(held_out(results[1], "plan"), abs=0.01)
@@ -137,7 +138,7 @@ def test_a_race_goes_on_only_while_it_is_close():
 
     def rounds(ratio):
         seconds = np.array([0.02, 0.02 * ratio]) * random.lognormal(0, 0.05, (1024, 2))
-        return next(count for count in range(0, 1024, BATCH) if enough(seconds[:count], 0.85))
+        return next(count for count in range(0, 1024, BATCH) if enough(seconds[:count], [0.85]))
 
     counts = [rounds(ratio) for ratio in (0.5, 0.82, 0.85)]
     assert counts[0] == BATCH and all(a < b for a, b in pairwise(counts))

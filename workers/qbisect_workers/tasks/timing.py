@@ -1,6 +1,7 @@
 """The task that times models beside each other."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,7 +26,7 @@ class Race:
     models: tuple[Whole, ...]
     samples: tuple[str, ...]
     machine: str  # so that times from another one are not reused
-    line: float | None = None  # it goes on until the last model's time over the first's is clearly on one side of this
+    lines: tuple[float, ...] = ()  # it goes on until the last model's time over the first's is clear of these
     needs_toolchain = False
 
     @property
@@ -38,19 +39,19 @@ class Race:
         for session in sessions:
             session.run(feeds[0])  # the first run allocates
         rounds: list[list[float]] = []
-        while not enough(np.array(rounds), self.line):
+        while not enough(np.array(rounds), self.lines):
             rounds += [[_seconds(session, feeds[turn % len(feeds)]) for session in sessions] for turn in range(BATCH)]
         return {"seconds": np.array(rounds)}
 
 
-def enough(seconds: np.ndarray, line: float | None) -> bool:
+def enough(seconds: np.ndarray, lines: Sequence[float]) -> bool:
     if not len(seconds):
         return False
     if len(seconds) >= MOST_ROUNDS or seconds.sum() >= MOST_SECONDS:
         return True
     low, middle, high = np.quantile(seconds[:, -1] / seconds[:, 0], [0.25, 0.5, 0.75])
     error = (high - low) / np.sqrt(len(seconds))  # about that of a median
-    return seconds.sum() >= LEAST_SECONDS and (line is None or abs(middle - line) > SURE * error)
+    return seconds.sum() >= LEAST_SECONDS and all(abs(middle - line) > SURE * error for line in lines)
 
 
 def _open(worker: Worker, probe: Whole) -> OrtSession:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -77,13 +78,13 @@ class Timed(OnnxRuntime):
         """An int8 model that is no faster than float is never worth its error."""
         return min(self.asked, FASTER)
 
-    def time(self, probe: Probe) -> Timing:
-        return time_beside(self._meter, self.reference, [probe], self.allowed)
+    def time(self, probe: Probe, lines: Sequence[float]) -> Timing:
+        return time_beside(self._meter, self.reference, [probe], lines)
 
     @cached_property
     def of_given(self) -> Timing:
         assert self._given.probe
-        return self.time(self._given.probe)
+        return self.time(self._given.probe, [self.allowed])
 
     def given(self) -> Artefact:
         (ratio,) = self.of_given.ratios
