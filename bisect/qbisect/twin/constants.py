@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from qbisect.twin.graphs import add_constant, replace_nodes
@@ -11,6 +10,8 @@ from qbisect_workers.graph.subgraphs import bodies
 from qbisect_workers.runtimes.sessions import OrtSession
 
 SIZE_KEEPING_OPS = ("Cast", "Clip", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+# onnx-ir reads these too, but it imports sympy, which costs each process more time and memory than onnx does.
+PLAIN_VALUES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
 
 
 def hoist_constants(graph: onnx.GraphProto) -> None:
@@ -75,9 +76,10 @@ def _value_of(node: onnx.NodeProto) -> onnx.TensorProto:
     (attribute,) = node.attribute
     if attribute.name == "sparse_value":
         return _dense(attribute.sparse_tensor)
-    tensor = ir.convenience.get_const_tensor(ir.serde.deserialize_node(node).outputs[0])
-    assert tensor is not None
-    return ir.serde.serialize_tensor(tensor)
+    if attribute.name == "value":
+        return attribute.t
+    kind = PLAIN_VALUES[attribute.name.removesuffix("s")]
+    return numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), kind))
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
