@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from jobs import run_inline
 from meters import metering
 from models import Net, chain, make_twins
+from qbisect import InputError
 from qbisect.diagnose.evidence import lack_of_evidence
 
 FRAMES = np.random.default_rng(0).uniform(0.1, 1, (24, 1, 8, 8, 8)).astype("f")
@@ -54,3 +56,32 @@ def test_the_sample_for_which_the_float_model_is_not_finite_is_named(tmp_path):
     holdout[5, 0, 0, 0, 0] = -1
     model = net.model(net.conv(net("Sqrt", "x")))
     assert "NaN or infinity for holdout.npy[5]." in finding(tmp_path, model, FRAMES[:12], holdout)
+
+
+def classifier_twins(folder, leads):
+    """Its two classes get about 0.25 of error in their difference. Each sample's first class leads by so much."""
+    net = Net(x=[1, 3])
+    model = net.model(net("MatMul", "x", np.array([[1.0, 0], [0, 1], [0, 0]])))
+    bases = net.random.uniform(-1, 1, len(leads))
+    feeds = [{"x": np.float32([[base + lead, base, 128]])} for base, lead in zip(bases, leads, strict=True)]
+    return make_twins(folder, model, feeds)
+
+
+@pytest.mark.parametrize(("least", "verdict"), [(0.55, "out_of_reach"), (2.5, "healthy")])
+def test_few_agreeing_classes_are_no_evidence_if_many_were_close(tmp_path, least, verdict):
+    result = run_inline(**classifier_twins(tmp_path, np.linspace(least, least + 0.5, 32)).options(metric="top1"))
+    assert [score["value"] for score in result["scores"]] == [1, 1]
+    assert (result["verdict"], "may be luck" in result["summary"]) == (verdict, verdict != "healthy")
+    assert result["scores"][0]["interval"] == pytest.approx([0.676, 1], abs=0.001)  # of 8 samples
+
+
+def test_batches_of_any_size_are_samples_but_a_stack_in_a_folder_is_refused(tmp_path):
+    net = Net(x=["batch", 8, 8, 8])
+    twins = make_twins(tmp_path, net.model(net.conv("x")), [{"x": FRAMES[n : 2 * n, 0]} for n in range(1, 13)])
+    assert run_inline(**twins.options())["verdict"] == "healthy"
+    with pytest.raises(InputError, match="one item in each sample"):
+        run_inline(**twins.options(labels=twins.samples))
+    for index in range(11):
+        (twins.samples / f"{index}.npz").unlink()
+    with pytest.raises(InputError, match="by its own path"):
+        run_inline(**twins.options())

@@ -57,14 +57,54 @@ def test_padding_does_not_count(tmp_path, metric, lengths, batch, channels_first
     assert expected < 15 and held_out_scores(twins, metric) == pytest.approx([expected] * 2, abs=0.1)
 
 
-def test_embedding_pools_the_real_tokens(tmp_path):
-    twins = padded_twins(tmp_path, range(5, 21))
-    exact, rounded = (np.array([tokens.mean(axis=0) for tokens in model]) for model in real_tokens(twins))
-    cosines = (exact * rounded).sum(axis=1) / np.linalg.norm(exact, axis=1) / np.linalg.norm(rounded, axis=1)
+@pytest.mark.parametrize(
+    ("ending", "axes"),
+    [
+        pytest.param(lambda net, tokens, mask: net("ReduceMax", tokens, axes=[2], keepdims=0), (1,), id="by token"),
+        pytest.param(lambda net, tokens, mask: net("Mul", tokens, mask), (1,), id="zeros for the padding"),
+        pytest.param(lambda net, tokens, mask: net("Transpose", tokens, perm=[0, 2, 1]), (2,), id="channels first"),
+        pytest.param(lambda net, tokens, mask: net("Gather", tokens, 0, axis=1), (), id="the first token"),
+        pytest.param(
+            lambda net, tokens, mask: net("ReduceMean", net("Mul", tokens, mask), axes=[1], keepdims=0), (), id="pooled"
+        ),
+    ],
+)
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_width_that_equals_the_padded_length_is_no_sequence(tmp_path, ending, axes, batch):
+    net = Net(x=[batch, WIDTH, WIDTH], attention_mask=[batch, WIDTH])
+    tokens = net("MatMul", "x", net.random.normal(size=(WIDTH, WIDTH)))
+    model = net.model(ending(net, tokens, net("Unsqueeze", "attention_mask", [2])))
+    masks = np.float32(np.arange(WIDTH) < net.random.integers(2, WIDTH + 1, (16, batch, 1)))
+    feeds = [{"x": net.random.normal(size=(batch, WIDTH, WIDTH)).astype("f"), "attention_mask": m} for m in masks]
+    with metering(**make_twins(tmp_path, model, feeds, op_types_to_quantize=["MatMul"]).options()) as meter:
+        assert meter.padding.axes == ((axes,) if axes else ())
+
+
+def test_a_decoder_of_the_same_length_is_not_cut_by_the_encoders_mask(tmp_path):
+    net = Net(source=[1, "source", 6], attention_mask=[1, "source"], target=[1, "target", 6])
+    encoded = net("Mul", net("MatMul", "source", np.eye(6)), net("Unsqueeze", "attention_mask", [2]))
+    decoded = net("Add", net("MatMul", "target", np.eye(6)), net("ReduceMean", encoded, axes=[1]))
+    masks = np.float32(np.arange(WIDTH) < net.random.integers(2, WIDTH, (16, 1, 1)))
+    tokens = net.random.normal(size=(16, 2, 1, WIDTH, 6)).astype("f")
+    feeds = [{"source": s, "target": t, "attention_mask": mask} for (s, t), mask in zip(tokens, masks, strict=True)]
+    twins = make_twins(tmp_path, net.model(encoded, decoded), feeds, op_types_to_quantize=["MatMul"])
+    with metering(**twins.options()) as meter:
+        assert meter.padding.axes == ((1,), ())
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_embedding_pools_the_real_tokens_of_each_item(tmp_path, batch):
+    twins = padded_twins(tmp_path, range(5, 21), batch)
+    ends = [feed["attention_mask"].sum(axis=1, dtype=int).cumsum()[:-1] for feed in twins.feeds[3::4]]
+    exact, rounded = (
+        np.array([[item.mean(axis=0) for item in np.split(*each)] for each in zip(model, ends, strict=True)])
+        for model in real_tokens(twins)
+    )
+    cosines = (exact * rounded).sum(axis=2) / np.linalg.norm(exact, axis=2) / np.linalg.norm(rounded, axis=2)
     with metering(**twins.options()) as meter:
         meter = replace(meter, metric=Embedding())
         (rows,) = meter.rows([meter.simulated(Recipe())], meter.samples.holdout)
-    assert rows.tally[:, 0] == pytest.approx(cosines, abs=1e-4)
+    assert rows.tally[:, 0] == pytest.approx(cosines.mean(axis=1), abs=1e-4)
 
 
 @pytest.mark.parametrize(

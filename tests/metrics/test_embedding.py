@@ -25,3 +25,9 @@ def test_it_is_low_when_crowded_embeddings_lose_their_neighbours():
     reference, unrelated = 30 + np.random.default_rng(0).normal(size=(2, 32, 1, 64))
     score, cosine = scores(reference, unrelated)
     assert cosine > 0.998 and score < 0.3
+
+
+def test_a_small_item_of_a_batch_counts_as_much_as_a_large_one():
+    reference = np.random.default_rng(0).normal(size=(32, 4, 64)) * np.array([1, 1, 1, 1e-3])[:, None]
+    score, cosine = scores(reference, reference * np.array([1, 1, 1, -1])[:, None])
+    assert score == pytest.approx(cosine) == 0.5

@@ -116,3 +116,8 @@ def test_a_log_gets_lines_while_one_long_task_runs(capsys, monkeypatch):
                 return
             time.sleep(0.01)
     pytest.fail(log)
+
+
+def test_weights_that_the_exporter_only_numbered_repeat_too():
+    blocks = [culprit(f"/layer.{at}/dense/MatMul", 0.1) | {"tensor": f"onnx::MatMul_{90 * at}"} for at in range(3)]
+    assert [repeat.name for repeat in ledger.repeats(result(culprits=blocks).culprits)] == ["/layer.*/dense/MatMul"]

@@ -171,6 +171,12 @@ def test_a_stack_is_cut_along_its_first_axis(tmp_path, stack):
     assert find_samples(path, [IMAGE], SampleOptions()).samples[3].name == "stack.npy[3]"
 
 
+@pytest.mark.parametrize("shape", [(4, 1, 5), (1, 4, 5), (2, 3, 5)])
+def test_a_sample_in_a_folder_may_have_any_size_on_a_dynamic_first_axis(tmp_path, shape):
+    save(tmp_path / "0.npy", np.ones(shape, np.float32))
+    assert first(tmp_path, spec("x", "float32", None, None, 5)).shape == shape
+
+
 def test_a_stack_fills_a_fixed_batch(tmp_path):
     feeds = read(save(tmp_path / "stack.npy", X), [spec("x", "float32", 4, 3, 6, 8)])
     np.testing.assert_array_equal([feed["x"] for feed in feeds], X.reshape(3, 4, 3, 6, 8))
@@ -220,7 +226,7 @@ def test_reading_a_stack_does_not_hold_it_in_memory(tmp_path, name):
         ("a.npy", X[0].transpose(1, 2, 0), {}, "--layout nhwc"),
         ("a.npy", X[0], {"layout": "nhwc"}, "--layout nchw"),
         ("a.npy", X[0, :, :5], {}, "shape [3, 5, 8] does not fit"),
-        ("a.npy", X, {}, "by its own path"),
+        ("a.npy", X[:, None], {}, "by its own path"),
         ("a.npy", PIXELS[0], {}, "--scale"),
         ("a.npy", PIXELS[0], {"scale": "1,2"}, "2 numbers for 3"),
         ("a.npy", X[0] * np.nan, {}, "NaN"),

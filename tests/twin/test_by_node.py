@@ -13,6 +13,8 @@ from jobs import run_inline
 from models import Net, make_twins, residual
 from promises import in_default_session, simulated
 from qbisect import InputError
+from qbisect.report.answer import answer, plan_in_words
+from qbisect.schema import Result
 from qbisect.twin.mixed import mixed_model
 from qbisect.twin.pair import load_pair
 from qbisect.twin.recipe import FLOAT, Format, Recipe
@@ -91,6 +93,8 @@ def test_a_dynamic_layer_with_an_outlier_goes_back_to_float(tmp_path):
     assert [node.op_type for node in onnx.load(mixed).graph.node].count("MatMulInteger") == 3
     assert sqnr_db(outputs_of(twins.float_model, twins.feeds), outputs_of(mixed, twins.feeds)) > 25
     assert json.loads((tmp_path / "out/ort_overrides.json").read_text()) == {}
+    said = Result.model_validate(result)
+    assert "ort_overrides" not in str(answer(said, tmp_path).steps) and "int16" not in str(plan_in_words(said))
     assert load_pair(twins.float_model, mixed).twin.dialect == "dynamic"
 
 
@@ -114,6 +118,13 @@ def test_an_overflow_in_float16_is_named_and_cured(tmp_path):
     pair = load_pair(twins.float_model, twins.quantized_model)
     mixed = in_default_session(pair, onnx.load(tmp_path / "out/mixed.onnx"), twins.feeds)
     assert sqnr_db(outputs_of(twins.float_model, twins.feeds), mixed) > 40
+
+
+@pytest.mark.parametrize("make", [dynamic, half])
+def test_a_plan_for_a_cpu_explains_their_culprits(tmp_path, make):
+    result = run_inline(**make(tmp_path, encoder(outlier=200.0)).options(target="cpu", goal=120))
+    remedies = [culprit["remedy"] for culprit in result["culprits"] if culprit["cause"] == "rounding"]
+    assert remedies and all("too coarse" in text and "starts again from the float model" in text for text in remedies)
 
 
 def test_a_sound_float16_model_is_healthy(tmp_path):

@@ -1,13 +1,16 @@
 """The samples of a job, as its float model takes them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
+from qbisect.diagnose.evidence import LEAST_SAMPLES
 from qbisect.errors import InputError
 from qbisect.job.options import Job
 from qbisect.samples import InputSpec, SampleSet, find_samples
+from qbisect.samples.masks import masked_inputs
 from qbisect.samples.split import Split, split_samples
 from qbisect.samples.states import find_states
 from qbisect.samples.streams import find_steps, with_states
@@ -36,7 +39,20 @@ def open_samples(
 
     samples = find(job.samples) if job.samples else _calibration_samples(config, specs)
     holdout = find(job.holdout) if job.holdout else None
-    return split_samples(fed(samples), holdout and fed(holdout), catalog, states), holdout or samples
+    split = split_samples(fed(samples), holdout and fed(holdout), catalog, states)
+    if split.given < LEAST_SAMPLES and any(_has_batches(spec, split) for spec in specs):
+        raise InputError(
+            f"{job.samples}: each file in a folder is one sample, even if it holds a batch, and {split.given} are too "
+            "few. Give more files. A stack of samples is given alone, by its own path."
+        )
+    if split.mask:
+        split = replace(split, masked=masked_inputs(shaped.graph, split.mask))
+    return split, holdout or samples
+
+
+def _has_batches(spec: InputSpec, split: Split) -> bool:
+    """Larger than the model asks for."""
+    return bool(spec.shape and spec.shape[1:] and not spec.shape[0] and max(split.shapes[spec.name])[0] > 1)
 
 
 def _calibration_samples(config: HbConfig | None, specs: Sequence[InputSpec]) -> SampleSet:

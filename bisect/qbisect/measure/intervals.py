@@ -1,5 +1,6 @@
 """How far a score could move with other samples."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from qbisect.metrics.scoring import Metric, Rows
 
 RESAMPLES = 1000
+Z = 1.96
 
 
 def draws(count: int, times: int = RESAMPLES) -> np.ndarray:
@@ -18,6 +20,20 @@ def resampled(metric: Metric, models: Sequence[Rows]) -> np.ndarray:
     """A bootstrap: a row of scores for each model. Every model gets the same draws, so differences are paired."""
     counts = draws(len(models[0]))
     return np.array([metric.drawn(rows, counts) for rows in models])
+
+
+def score_interval(metric: Metric, rows: Rows) -> tuple[float, float]:
+    """A bootstrap of cases that all agree has no width, however few they are."""
+    low, high = interval(resampled(metric, [rows]))
+    return min(low, least_share(*counted) if (counted := metric.counted(rows)) else low), high
+
+
+def least_share(agreed: float, possible: float) -> float:
+    """The lower end of Wilson's 95% interval."""
+    if not possible:
+        return 0.0
+    spread = Z * math.sqrt(agreed * (possible - agreed) / possible + Z**2 / 4)
+    return float(max(agreed + Z**2 / 2 - spread, 0) / (possible + Z**2))
 
 
 def interval(values: np.ndarray) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from qbisect.measure.gate import Gate
-from qbisect.measure.sequences import sequence_axes
+from qbisect.measure.sequences import PaddingTraces, sequence_axes
 from qbisect.measure.shares import Average, mean_share
 from qbisect.measure.usefulness import Usefulness, copies_of_inputs
 from qbisect.metrics.parts import Part, find_parts
@@ -24,7 +24,7 @@ from qbisect_workers.graph.weights import Stored, lean
 from qbisect_workers.tasks.blobs import Catalog, pack
 from qbisect_workers.tasks.padding import Padding
 from qbisect_workers.tasks.probes import Probe, Scoring, Simulated, Whole
-from qbisect_workers.tasks.surveys import Channels, Extremes, Shapes
+from qbisect_workers.tasks.surveys import Channels, Extremes
 from qbisect_workers.tasks.worker import Subject
 
 GLANCE = -1
@@ -51,12 +51,10 @@ class Meter:
         mask = self.samples.mask
         if mask is None:
             return Padding()
-        surveys = self.gate.perform([Shapes(self.subject, s) for s in spaced(self.samples.search, SURVEYED)])
-        masks, *outputs = (
-            [tuple(survey[name].tolist()) for survey in surveys] for name in (mask, *output_names(self.twin.graph))
-        )
-        axes = tuple(sequence_axes(shapes, masks) for shapes in outputs)
-        return Padding(mask, axes) if any(axes) else Padding()
+        masked, some = self.samples.masked, spaced(self.samples.search, SURVEYED)
+        traces = self.gate.perform([PaddingTraces(self.subject, sample, mask, masked) for sample in some])
+        axes = tuple(sequence_axes(traces, index) for index in range(len(self.twin.graph.graph.output)))
+        return Padding(mask, axes, self.metric.by_item) if any(axes) else Padding()
 
     @cached_property
     def scorer(self) -> Scorer:

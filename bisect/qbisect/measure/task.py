@@ -50,6 +50,8 @@ def open_task(job: Job, metric: Metric, pair: Pair, catalog: Catalog, split: Spl
         notes.append(tr("The boxes are read before the model's own NMS. The nodes after that are not measured."))
     if not job.labels:
         return Task(metric, None, tuple(notes))
+    if any(len({shape[0] for shape in shapes if shape[1:]}) > 1 for shapes in split.shapes.values()):
+        raise InputError(f"--labels {job.labels}: some samples are batches. Give one item in each sample.")
     held = _HeldOut(job, job.located(job.labels), pair, catalog, split, labelled)
     with arrays.reading(held.path):
         truth, more = held.boxes(examples) if holds_boxes(held.path, labelled.samples) else held.classes(examples)

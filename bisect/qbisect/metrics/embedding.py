@@ -19,13 +19,17 @@ class Embedding(Cosine):
     """
 
     name, healthy, broken = "embedding", 0.99, 0.9
+    by_item = True
 
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
         expected, got = ([_unit(_pooled(array)) for array in arrays] for arrays in (reference, outputs))
         cosines = (
-            one @ other if one.any() else float(not other.any()) for one, other in zip(expected, got, strict=True)
+            np.where(one.any(axis=1), (one * other).sum(axis=1), ~other.any(axis=1)).mean()
+            for one, other in zip(expected, got, strict=True)
         )
-        return [min(cosines), *_folded(np.concatenate(expected)), *_folded(np.concatenate(got))]
+        # Neighbours are sought among the first items of the samples, as all tallies must have one width.
+        firsts = (_folded(np.concatenate([items[0] for items in model])) for model in (expected, got))
+        return [min(cosines), *np.concatenate([*firsts])]
 
     def collate(self, tally: np.ndarray) -> np.ndarray:
         return np.column_stack([tally[:, 0], _keeps_neighbour(*np.hsplit(tally[:, 1:], 2))])
@@ -33,15 +37,19 @@ class Embedding(Cosine):
     def scores(self, rows: Rows) -> np.ndarray:
         return rows.tally.min(axis=1) / rows.pooling
 
+    def counted(self, rows: Rows) -> tuple[float, float]:
+        return rows.tally[:, 1].sum(), len(rows)
+
 
 def _pooled(output: np.ndarray) -> np.ndarray:
-    """The mean over a sequence's tokens, or over an image's pixels."""
+    """A row for each item of a batch: the mean over a sequence's tokens, or over an image's pixels."""
     axes = (1,) if output.ndim == 3 else tuple(range(2, output.ndim))
-    return output.sum(axis=axes, dtype=float).ravel()
+    return np.atleast_2d(output.sum(axis=axes, dtype=float) if output.size else 0.0)
 
 
-def _unit(vector: np.ndarray) -> np.ndarray:
-    return vector / (np.linalg.norm(vector) or 1)
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    norms = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / np.where(norms, norms, 1)
 
 
 def _folded(vector: np.ndarray) -> np.ndarray:

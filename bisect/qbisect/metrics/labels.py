@@ -12,6 +12,8 @@ from qbisect.metrics.scoring import Metric, Rows
 from qbisect.wording import tr
 from qbisect_workers.tasks.probes import Outputs
 
+NEAR = 4.0
+
 
 class Agreement(Metric):
     """A metric whose first two columns count what agrees with the float model, and what could.
@@ -28,6 +30,10 @@ class Agreement(Metric):
     def scores(self, rows: Rows) -> np.ndarray:
         agreed, possible = rows.tally[:, :2].T
         return np.divide(agreed, possible, out=np.ones(len(rows)), where=possible > 0)
+
+    def counted(self, rows: Rows) -> tuple[float, float]:
+        agreed, possible = rows.tally[:, :2].sum(axis=0)
+        return agreed, possible
 
     def check_rows(self, rows: Rows) -> None:
         if not rows.tally[:, -1].any():
@@ -57,7 +63,14 @@ class Top1(Agreement):
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
         assert self.axes
         same = [(reference[index].argmax(axis) == outputs[index].argmax(axis)).ravel() for index, axis in self.axes]
-        return sum(map(np.sum, same)), sum(map(len, same))
+        near = sum(_near_flips(reference[index], outputs[index], axis) for index, axis in self.axes)
+        return sum(map(np.sum, same)), sum(map(len, same)), near, sum(map(len, same))
+
+    def cautious(self, rows: Rows) -> float:
+        """Flips are rare, and near flips are not. An error flips the class if it is large enough and has one sign."""
+        possible, near = rows.tally[:, 1:3].sum(axis=0)
+        flips = (near + math.sqrt(near)) / (2 * NEAR)  # with one standard error of the count
+        return min(self.score(rows), 1 - flips / (possible or 1))
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,13 @@ class Mask(Agreement):
             threshold = 0.5 if expected.min() >= 0 and expected.max() <= 1 else 0.0  # probabilities, or logits
             wanted, got = expected > threshold, output > threshold
         return np.sum((wanted == got) & (wanted > 0)), np.sum((wanted > 0) | (got > 0)), np.sum(wanted > 0)
+
+
+def _near_flips(expected: np.ndarray, output: np.ndarray, axis: int) -> int:
+    """How many best classes lead by less than NEAR times the error of that lead."""
+    best = expected.argmax(axis, keepdims=True)
+    lead, got = (np.take_along_axis(each, best, axis).astype(np.float32) - each for each in (expected, output))
+    return int((lead < NEAR * np.abs(got - lead)).any(axis).sum())
 
 
 def class_axes(examples: Examples) -> tuple[tuple[int, int], ...]:

@@ -61,6 +61,7 @@ class Metric:
     healthy: ClassVar[float | None] = None  # from here up nothing needs doing; None leaves that to the worst part
     broken: ClassVar[float] = -np.inf  # below this a model is of no use
     useful_only: ClassVar[bool] = False  # an offset, and an input that passes through, are no signal
+    by_item: ClassVar[bool] = False  # it needs the sequences of a batch apart, and a zero adds nothing to its scores
 
     @property
     def enough(self) -> float | None:
@@ -92,6 +93,14 @@ class Metric:
         pooled = rows.pooled(counts)
         scores = self.scores(pooled)
         return np.where(pooled.ruined & np.isfinite(self.broken), np.minimum(scores, 0), scores)
+
+    def counted(self, rows: Rows) -> tuple[float, float] | None:
+        """How many cases agree, and of how many, if the score is at most that share."""
+        return None
+
+    def cautious(self, rows: Rows) -> float:
+        """A low estimate of the score on many more samples like these."""
+        return self.score(rows)
 
     def loss(self, rows: Rows) -> np.ndarray:
         """For each sample, a smooth error that steers the search. Independent sources of it add up."""

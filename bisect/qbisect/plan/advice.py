@@ -15,19 +15,20 @@ OVERSIZED = 4.0
 
 
 def advise(inputs: Inputs, plan: Plan, culprit: Culprit) -> str:
+    by_node = not plan.twin.calibrated and culprit.cause != "saturation"
+    fault = fault_in_words(plan.twin.dialect, culprit.cause, culprit.seen) if by_node else _fault(culprit)
     if plan.remade:
-        return f"{_fault(culprit)} " + tr("The plan starts again from the float model, without this quantizer.")
+        return f"{fault} " + tr("The plan starts again from the float model, without this quantizer.")
     refused = culprit.tensor in plan.roles.get("plan", plan.roles["int8"]).artefact.refused
     done = [] if refused else [words_for(name) for name in _used(plan, culprit)]
-    if not plan.twin.calibrated and culprit.cause != "saturation":
-        fault = fault_in_words(plan.twin.dialect, culprit.cause, culprit.seen)
+    if by_node:
         return " ".join([fault, *(done or [tr("It is not in the plan.")])])
     if not done:
-        return " ".join([_fault(culprit), _why_not(inputs, plan, culprit), _by_hand(culprit)]).strip()
+        return " ".join([fault, _why_not(inputs, plan, culprit), _by_hand(culprit)]).strip()
     rest = (
         [] if is_cured(plan, culprit) else [tr("That does not cure it."), _unused(inputs, culprit), _by_hand(culprit)]
     )
-    return " ".join(filter(None, [_fault(culprit), *done, *rest]))
+    return " ".join(filter(None, [fault, *done, *rest]))
 
 
 def is_cured(plan: Plan, culprit: Culprit) -> bool:

@@ -72,6 +72,8 @@ class _Search:
         self._meter.gate.progress.enter(PLANNING)
         rungs = self._builder.rungs
         self._meter.gate.progress.enter(BUILDING)
+        if not rungs:
+            return self._given_or_float(tr("This model has no layer that a plan could make faster in int8."))
         if found := self._fast_enough():
             index, plan = found
             reason = self._shortfall(plan)
@@ -100,7 +102,7 @@ class _Search:
     def _fast_enough(self) -> tuple[int, Plan] | None:
         """The fastest rung that meets the goal. If that is too slow, or there is no goal, the slowest that is not."""
         job, count = self._inputs.job, len(self._builder.rungs)
-        if count and (not job.max_latency or job.goal is not None or "recover" in job.model_fields_set):
+        if not job.max_latency or job.goal is not None or self._goal.has_share:
             index, plan = self._accurate_enough(count - 1)
             if self._watch.ratio(index) <= self._clock.allowed:
                 return index, plan

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qbisect import schema
+from qbisect.diagnose.evidence import maybe_luck
 from qbisect.diagnose.findings import Findings
 from qbisect.errors import listing
 from qbisect.inputs import Inputs
@@ -31,7 +32,7 @@ class Verdict:
 
 
 def judge(inputs: Inputs, baseline: Baseline, findings: Findings, plan: Plan) -> Verdict:
-    meter, worst = findings.meter, findings.culprits[:TOLD]
+    meter, worst, goal = findings.meter, findings.culprits[:TOLD], Goal(inputs.job, findings.meter)
     if baseline.objection:
         return Verdict("not_quantization", baseline.objection.finding, (baseline.objection.remedy,))
     if baseline.doubt:
@@ -45,11 +46,14 @@ def judge(inputs: Inputs, baseline: Baseline, findings: Findings, plan: Plan) ->
         return Verdict("out_of_reach", ruin, (*stories.values(),))
     if reason := _shortfall(inputs, findings, plan):
         return Verdict("out_of_reach", reason, (*stories.values(),))
-    if reason := _held_out_shortfall(Goal(inputs.job, meter), plan):
+    if reason := _held_out_shortfall(goal, plan):
         more = tr("Run again with more samples, and with some like the held-out ones among --samples.")
         return Verdict("out_of_reach", reason, (more, *stories.values()), by_held_out=True)
     scores = {"metric": meter.metric.name, "int8": _shown(meter, plan, "int8"), "plan": _shown(meter, plan, "plan")}
     reason = tr("The plan takes the {metric} score from {int8} to {plan}.", **scores)
+    if not lack_of(goal, plan.held_out, "int8") and lack_of(goal, plan.searched, "int8"):
+        lowest = figure(meter.metric.score(plan.searched["int8"]), meter.metric.unit)
+        reason += " " + tr("Your model missed the goal on the search's samples, at {score}.", score=lowest)
     left_out = tuple(story for slot, story in stories.items() if slot not in plan.changes.slots)
     return Verdict("fixed", _qualified(reason, plan), left_out)
 
@@ -81,6 +85,8 @@ def caveats(inputs: Inputs, meter: Meter, plan: Plan) -> list[str]:
     if meter.metric.name in ("sqnr", "cosine") and rows.parts_db.min() < 6 < np.ptp(rows.parts_db):
         part, db = meter.scorer.parts[int(rows.parts_db.argmin())].label, figure(rows.parts_db.min(), "dB")
         notes.append(tr("This metric hides a ruined part: {part} has {db}. Try --metric auto.", part=part, db=db))
+    if "plan" in plan.searched and (luck := maybe_luck(meter.metric, [plan.searched["plan"], rows], inputs.job.goal)):
+        notes.append(f"{luck.finding} {luck.remedy}")
     if plan.peeked and plan.changes:
         notes.append(
             tr(

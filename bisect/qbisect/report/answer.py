@@ -49,6 +49,8 @@ def answer(result: schema.Result, folder: Path) -> Answer:
             tr("In brackets: the 95% interval."),
             terms.basis(scores[0].basis),
         ]
+    if result.models.dialect == "float16":
+        legend.append(tr('In this report, "int8" stands for your float16 model.'))
     if result.metric.goal is not None:
         legend.append(tr("The goal is {goal}.", goal=figure(result.metric.goal, result.metric.unit)))
     if labels := result.labels:
@@ -70,13 +72,20 @@ def has_plan(result: schema.Result) -> bool:
 
 def _is_float(result: schema.Result) -> bool:
     """Where int8 does not pay on a CPU, the goal is out of reach and the plan is the float model itself."""
-    return result.target == "cpu" and {override.remedy for override in result.overrides} == {"float"}
+    remedies = {override.remedy for override in result.overrides} | {change.remedy for change in result.changes}
+    return result.target == "cpu" and remedies == {"float"}
+
+
+def _has_empty_config(result: schema.Result) -> bool:
+    """ONNX Runtime's overrides are for fixed ranges, which a dynamic or a float16 model lacks."""
+    return result.target == "ort" and result.models.dialect in ("dynamic", "float16")
 
 
 def plan_in_words(result: schema.Result) -> list[str]:
     counts = Counter(remedy for override in result.overrides for remedy in override.remedies or [override.remedy])
     kinds = ", ".join(f"{terms.remedy(remedy)}: {count}" for remedy, count in counts.most_common())
-    cost, sentences = 0 if result.target == "cpu" else result.plan.cost, []  # a CPU has no int16 to compare with
+    lacks_int16 = result.target == "cpu" or _has_empty_config(result)
+    cost, sentences = 0 if lacks_int16 else result.plan.cost, []
     if counts:
         sentences.append(tr("Changed tensors: {count} ({kinds}).", count=len(result.overrides), kinds=kinds))
     if cost > 1:
@@ -141,7 +150,7 @@ def _steps(result: schema.Result, folder: Path) -> list[Step]:
         steps.append(
             Step(tr("Use {path} in place of {given}.", path=_path(folder, MIXED), given=result.models.quantized))
         )
-    if target and has_plan(result) and target.file in result.files:
+    if target and has_plan(result) and target.file in result.files and not _has_empty_config(result):
         config = _path(folder, target.file)
         if result.target != "hb_mapper":
             steps.append(Step(target.how_to_apply(config)))

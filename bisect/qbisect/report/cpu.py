@@ -17,7 +17,7 @@ def restated(result: schema.Result, plan: Plan) -> schema.Result:
     if not isinstance(plan, CpuPlan):
         return result
     overrides = [_override(choice, plan.fits.get(choice.layer, {})) for choice in plan.rung]
-    nodes: dict[str, list[str]] = defaultdict(list)
+    nodes: dict[str, list[str]] = defaultdict(list, {} if plan.fits else {"float": []})
     for override in overrides:
         for remedy in override.remedies:
             nodes[remedy] += [reader.node for reader in override.readers]

@@ -75,7 +75,7 @@ def repeats(culprits: Sequence[schema.Culprit]) -> list[Repeat]:
     """Worst first."""
     alike = defaultdict(list)
     for culprit in culprits:
-        pattern = BLOCK_INDEX.sub("*", culprit.node)
-        alike[pattern, BLOCK_INDEX.sub("*", culprit.tensor), culprit.cause].append(culprit)
+        # An exporter may just number its tensors, as in onnx::MatMul_1346.
+        alike[BLOCK_INDEX.sub("*", culprit.node), re.sub(r"\d+", "", culprit.tensor), culprit.cause].append(culprit)
     found = [Repeat(key[0] if len(group) > 1 else group[0].node, group) for key, group in alike.items()]
     return sorted(found, key=lambda repeat: -repeat.share)

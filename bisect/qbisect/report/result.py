@@ -11,7 +11,7 @@ from qbisect.diagnose.premises import were_calibrated_on
 from qbisect.inputs import Inputs
 from qbisect.job.output_folder import REPORT
 from qbisect.measure.gate import Gate
-from qbisect.measure.intervals import interval, resampled
+from qbisect.measure.intervals import score_interval
 from qbisect.measure.meter import Meter
 from qbisect.metrics.scoring import Rows
 from qbisect.plan.advice import advise, words_for
@@ -86,7 +86,7 @@ def _scores(
         schema.Score(
             model=role,
             value=meter.metric.score(rows[role]),
-            interval=interval(resampled(meter.metric, [rows[role]])),
+            interval=score_interval(meter.metric, rows[role]),
             basis=plan.basis,
             samples=samples,
             count=len(rows[role]),

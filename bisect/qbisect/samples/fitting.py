@@ -37,9 +37,9 @@ def _transpose(array: np.ndarray, source: str, target: str) -> np.ndarray:
 def _matches(array: np.ndarray, spec: InputSpec) -> bool:
     if spec.shape is None:
         return True
-    # A lone dynamic axis may be a length; the first of several is the batch.
-    wanted = (spec.shape[0] or 1, *spec.shape[1:]) if len(spec.shape) > 1 else spec.shape
-    return array.ndim == len(wanted) and all(want in (None, n) for n, want in zip(array.shape, wanted, strict=True))
+    if array.ndim != len(spec.shape) or (array.ndim > 1 and not len(array)):
+        return False
+    return all(want in (None, size) for size, want in zip(array.shape, spec.shape, strict=True))
 
 
 def _normalize(array: np.ndarray, spec: InputSpec, options: SampleOptions, where: object) -> np.ndarray:

@@ -31,6 +31,7 @@ class Split:
     distinct: int  # whatever their state
     mask: str | None  # the input that tells the padding
     stream: Stream | None
+    masked: tuple[str, ...] = ()  # the inputs that the mask may be for
 
 
 def split_samples(

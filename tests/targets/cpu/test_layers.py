@@ -78,10 +78,12 @@ def test_smoothing_goes_into_a_layer_norm_that_nothing_else_reads(spelled_out, s
     assert len(ops(smooth)) - len(ops(plain)) == 2 * shared
 
 
-def test_convs_in_a_row_stay_in_int8_and_keep_their_relu():
-    net = Net(x=["n", 5, 9, 9])
-    first = net("Relu", net("Conv", "x", normal(6, 5, 3, 2), normal(6), pads=[1, 0, 1, 1], strides=[2, 1]))
-    model, x = net.model(net("Conv", first, normal(4, 6, 1, 1))), normal(8, 5, 9, 9)
+@pytest.mark.parametrize(("kernel", "pads"), [([3, 2], [1, 0, 1, 1]), ([3], [1, 0])])
+def test_convs_in_a_row_stay_in_int8_and_keep_their_relu(kernel, pads):
+    rank = len(kernel)
+    net = Net(x=["n", 5, *[9] * rank])
+    first = net("Relu", net("Conv", "x", normal(6, 5, *kernel), normal(6), pads=pads, strides=[2, 1][:rank]))
+    model, x = net.model(net("Conv", first, normal(4, 6, *[1] * rank))), normal(8, 5, *[9] * rank)
     mixed = quantized(model, x, Way())
     assert ops(mixed) == ["QuantizeLinear", "QLinearConv", "QLinearConv", "DequantizeLinear"]
     assert sqnr_db(model, mixed, x) > 28

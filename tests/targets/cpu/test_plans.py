@@ -2,6 +2,7 @@
 
 import json
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +13,8 @@ from models import Net, chain, make_twins
 from qbisect import InputError
 from qbisect.measure.timing import FASTER, Timing
 from qbisect.metrics.scoring import decibels
+from qbisect.report.answer import answer
+from qbisect.schema import Result
 from qbisect.targets.cpu.target import Timed
 from qbisect.targets.emit import emit
 from qbisect_workers.runtimes.sessions import OrtSession, default_options
@@ -109,6 +112,15 @@ def test_float_is_the_answer_where_int8_is_no_faster_or_misses_the_goal(twins, t
     assert result["verdict"] == "out_of_reach" and "Float is the answer" in result["summary"]
     assert len(in_float(result)) == LAYERS and times(result)["plan"] == 1
     assert onnx.load(tmp_path / "mixed.onnx").graph == onnx.load(twins.float_model).graph
+
+
+def test_a_model_with_no_layer_for_a_plan_is_told_so_and_ships_float(tmp_path, clock):
+    clock(0.6, 0.5)
+    net = Net(x=[1, 8, 8, 8])
+    twins = make_twins(tmp_path, net.model(net("Conv", "x", net.random.normal(size=(8, 1, 3, 3)), group=8)))
+    result = run(twins, tmp_path / "out", goal=90)
+    assert result["summary"].startswith("This model has no layer that a plan could make faster")
+    assert answer(Result.model_validate(result), Path("out")).file == ("out/mixed.onnx", "The float model.")
 
 
 @pytest.mark.parametrize(("given", "verdict"), [(0.8, "healthy"), (1.0, "out_of_reach")])

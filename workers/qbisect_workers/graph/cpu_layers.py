@@ -80,13 +80,13 @@ def _has_kernel(node: onnx.NodeProto, constants: Mapping[str, onnx.TensorProto])
         return False
     weights, *bias = (tuple(constants[name].dims) for name in node.input[1:] if name)
     if node.op_type == "Conv":
-        return len(weights) == 4 and settings(node).get("group", 1) == 1
+        return len(weights) in (3, 4) and settings(node).get("group", 1) == 1
     one_row = all(size == 1 for shape in bias for size in shape[:-1])
     return len(weights) == 2 and 0 not in weights and one_row and not settings(node).get("transA")
 
 
 def linear_maps(graph: onnx.GraphProto, layer: Layer) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each node's weights as [inputs, outputs], and its bias. A Conv's inputs go by height, width, then channel."""
+    """Each node's weights as [inputs, outputs], and its bias. A Conv's inputs go by place, then by channel."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     return [_linear_map(node, constants) for node in graph.node if node.name in layer.nodes]
 
@@ -95,7 +95,7 @@ def _linear_map(node: onnx.NodeProto, constants: Mapping[str, onnx.TensorProto])
     weights, *bias = (values_of(constants[name]) for name in node.input[1:] if name)
     given = settings(node)
     if node.op_type == "Conv":
-        weights = weights.transpose(2, 3, 1, 0).reshape(-1, len(weights))
+        weights = np.moveaxis(weights, (1, 0), (-2, -1)).reshape(-1, len(weights))
     matrix = np.float32(given.get("alpha", 1)) * (weights.T if given.get("transB") else weights)
     offset = given.get("beta", 1) * bias[0].ravel() if bias else 0
     return matrix, np.zeros(matrix.shape[1], np.float32) + offset

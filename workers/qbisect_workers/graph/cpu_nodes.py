@@ -69,7 +69,7 @@ class _Writer:
         # A bias that overflows shows in the layer's probe, which then leaves it in float.
         bias = np.round(fit["0 bias"] / (fit["0 steps"].astype(float) * fit["scale"])).clip(-(2**30), 2**30)
         values = {
-            "weight_codes": fit["0 codes"].reshape(*shape[2:], shape[1], shape[0]).transpose(3, 2, 0, 1),
+            "weight_codes": np.moveaxis(fit["0 codes"].reshape(*shape[2:], shape[1], shape[0]), (-1, -2), (0, 1)),
             "weight_steps": fit["0 steps"],
             "weight_zero": np.zeros(shape[0], np.int8),
             "output_scale": fit["0 scale"],

@@ -47,14 +47,6 @@ class Outline(Survey):
 
 
 @dataclass(frozen=True)
-class Shapes(Survey):
-    """Of the inputs, the outputs and the tensors at each cut."""
-
-    def run(self, worker: Worker) -> Arrays:
-        return {name: np.array(array.shape, int) for name, array in worker.floats(self.subject, self.sample).items()}
-
-
-@dataclass(frozen=True)
 class Channels(Survey):
     """For each output, its power, and the lowest value, the highest and the power at each index of two axes."""
 
