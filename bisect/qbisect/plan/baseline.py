@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from qbisect.diagnose.evidence import lack_of_evidence, maybe_luck
+from qbisect.diagnose.evidence import lack_of_evidence
 from qbisect.diagnose.premises import Objection, disagreement, misfit
 from qbisect.errors import InputError, listing
 from qbisect.inputs import Inputs
@@ -21,6 +21,7 @@ class Baseline:
     objection: Objection | None  # to blaming quantization
     doubt: Objection | None  # that these samples can show a model to be good
     healthy: bool
+    lucky: bool  # it meets the goal, and the only doubt is that this may be luck
     notes: tuple[str, ...]
 
     @property
@@ -49,9 +50,8 @@ def measure_baseline(inputs: Inputs, meter: Meter, toolchain: Toolchain) -> Base
     doubt = doubt or _nothing_to_compare(meter, held) or _unseen(inputs)
     slow = given.artefact.objection or is_too_slow(inputs.job, given, given)
     healthy = goal.suffices(given.rows) and goal.suffices(held) and not slow
-    if healthy:
-        doubt = doubt or maybe_luck(meter.metric, [given.rows, held], inputs.job.goal)
-    baseline = Baseline(given, objection, doubt, healthy, (*notes, *suspicions, *toolchain.notes))
+    luck = goal.luck(given.rows, held) if healthy and not (objection or doubt) else None
+    baseline = Baseline(given, objection, doubt or luck, healthy, bool(luck), (*notes, *suspicions, *toolchain.notes))
     if baseline.needs_plan and given.share > EXCESS:
         given = replace(given, faults=toolchain.faults(given.artefact))
         if given.faults.guards:

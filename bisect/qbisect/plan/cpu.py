@@ -46,15 +46,26 @@ def search_cpu(inputs: Inputs, baseline: Baseline, findings: Findings, clock: Ti
         raise InputError(
             "qbisect try changes a twin's quantizers, and a plan for a CPU has none. Run with --target ort."
         )
-    meter, given = findings.meter, baseline.given
+    meter, given, goal = findings.meter, baseline.given, Goal(inputs.job, findings.meter)
+    if baseline.lucky and inputs.remedies:
+        plan, found = _Search(inputs, goal, given, clock).run()
+        if found.name == "fixed" and not _may_be_luck(goal, plan):
+            why = tr(
+                "Your model's score may be luck, as the samples are few. The plan's error is small enough to trust."
+            )
+            return plan, replace(found, reason=f"{found.reason} {why}")
     if baseline.needs_plan and inputs.remedies:
-        plan, verdict = _Search(inputs, Goal(inputs.job, meter), given, clock).run()
+        plan, verdict = _Search(inputs, goal, given, clock).run()
     elif baseline.needs_plan and given.artefact.objection:
         advice = tr("Run without --remedies none to get a plan.")
         plan, verdict = _unchanged(meter, clock, given), Verdict("out_of_reach", given.artefact.objection, (advice,))
     else:
         plan, verdict = _unchanged(meter, clock, given), None
     return plan, verdict if verdict and not baseline.doubt else judge(inputs, baseline, findings, plan)
+
+
+def _may_be_luck(goal: Goal, plan: Plan) -> bool:
+    return bool(goal.luck(plan.searched["plan"], plan.held_out["plan"]))
 
 
 def _unchanged(meter: Meter, clock: Timed, given: Trial) -> Plan:
@@ -118,7 +129,10 @@ class _Search:
         index = start = bisect_left(range(top), True, key=lambda index: self._trial(index).score >= aim)
         while index < top and lack_of(goal, self._checked(index, top).held_out):
             index += 1
-        return index, replace(self._checked(index, top), peeked=index > start)
+        peeked = index > start
+        while index < top and _may_be_luck(goal, self._checked(index, top)):
+            index += 1
+        return index, replace(self._checked(index, top), peeked=peeked)
 
     def _fastest_of_use(self) -> int | None:
         for index in range(len(self._builder.rungs) * (self._clock.asked < FASTER)):

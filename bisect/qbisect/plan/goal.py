@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from qbisect.diagnose.evidence import maybe_luck
+from qbisect.diagnose.premises import Objection
 from qbisect.job.options import Job
 from qbisect.measure.meter import FLOAT_MODEL, Meter
 from qbisect.metrics.scoring import Rows
@@ -45,6 +47,9 @@ class Goal:
             return True
         # A metric that tallies for itself may see no flaw in noisy outputs.
         return bool(rows.tally.size) and metric.score(rows) == metric.score(self.meter.rows([FLOAT_MODEL])[0])
+
+    def luck(self, searched: Rows, held_out: Rows) -> Objection | None:
+        return maybe_luck(self.meter.metric, [searched, held_out], self.job.goal)
 
     @property
     def has_share(self) -> bool:

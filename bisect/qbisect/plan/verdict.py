@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from qbisect import schema
-from qbisect.diagnose.evidence import maybe_luck
 from qbisect.diagnose.findings import Findings
 from qbisect.errors import listing
 from qbisect.inputs import Inputs
@@ -85,7 +84,7 @@ def caveats(inputs: Inputs, meter: Meter, plan: Plan) -> list[str]:
     if meter.metric.name in ("sqnr", "cosine") and rows.parts_db.min() < 6 < np.ptp(rows.parts_db):
         part, db = meter.scorer.parts[int(rows.parts_db.argmin())].label, figure(rows.parts_db.min(), "dB")
         notes.append(tr("This metric hides a ruined part: {part} has {db}. Try --metric auto.", part=part, db=db))
-    if "plan" in plan.searched and (luck := maybe_luck(meter.metric, [plan.searched["plan"], rows], inputs.job.goal)):
+    if "plan" in plan.searched and (luck := Goal(inputs.job, meter).luck(plan.searched["plan"], rows)):
         notes.append(f"{luck.finding} {luck.remedy}")
     if plan.peeked and plan.changes:
         notes.append(

@@ -154,3 +154,18 @@ def test_a_race_goes_on_only_while_it_is_close():
 
     counts = [rounds(ratio) for ratio in (0.5, 0.82, 0.85)]
     assert counts[0] == BATCH and all(a < b for a, b in pairwise(counts))
+
+
+def test_a_classifier_that_may_agree_by_luck_gets_a_plan_that_needs_none(tmp_path, clock):
+    """One large channel leaves about 0.25 of error in the first class's lead, which is not much larger."""
+    clock(0.2, given=0.9)
+    width = 1024  # so that smoothing pays
+    net = Net(x=[1, width])
+    frames = np.zeros((32, 1, width), "f")
+    frames[:, 0, :3] = net.random.uniform(2, 4, (32, 1)) * [1, 1, 0] + np.linspace([0.55, 0, 128], [1.05, 0, 128], 32)
+    model = net.model(net("MatMul", "x", np.diag(np.arange(width) < 2) * 1.0))
+    twins = make_twins(tmp_path, model, [{"x": frame} for frame in frames])
+    alone, planned = (run(twins, tmp_path / name, metric="top1", remedies=name) for name in ("none", "all"))
+    assert (alone["verdict"], planned["verdict"]) == ("out_of_reach", "fixed")
+    assert "may be luck" in alone["summary"]
+    assert shipped_db(twins, tmp_path / "all") > 30
