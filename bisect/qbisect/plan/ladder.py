@@ -13,8 +13,9 @@ from statistics import median
 
 from qbisect.diagnose.findings import Findings
 from qbisect.inputs import Inputs
+from qbisect.measure.intervals import resampled
 from qbisect.measure.meter import Meter
-from qbisect.metrics.scoring import Rows
+from qbisect.metrics.scoring import Metric, Rows
 from qbisect.plan.choose import Planner
 from qbisect.plan.preparing import Prepared, prepare
 from qbisect.remedies.fitting import STEPS, fitted
@@ -43,7 +44,7 @@ class Rung:
     twin: Twin
     rows: Rows
     unseen_loss: float
-    flattery: float  # how much higher it scores for that, in dB
+    flattery: float  # how much higher it clearly scores for that, in dB
 
 
 class Ladder:
@@ -170,10 +171,20 @@ class Ladder:
             probe = as_simulated(meter, twin, recipe)
             (rows,), (unseen,) = meter.rows([probe]), meter.rows([probe], self.unseen)
             (before,), (unseen_before,) = (prepared.steering.rows([stand_in], some) for some in (None, self.unseen))
-            gains = [metric.score(a) - metric.score(b) for a, b in ((rows, before), (unseen, unseen_before))]
-            flattery = gains[0] - gains[1] if metric.unit == "dB" and twin is not prepared.meter.twin else 0
+            is_fitted = metric.unit == "dB" and twin is not prepared.meter.twin
+            flattery = clear_flattery(metric, (before, rows), (unseen_before, unseen)) if is_fitted else 0
             rungs.append(Rung(asked, moves, twin, rows, float(metric.loss(unseen).sum()), flattery))
         return rungs
+
+
+def clear_flattery(metric: Metric, searched: Sequence[Rows], unseen: Sequence[Rows]) -> float:
+    """How much less a fit gains on the samples that it did not see. Each pair is from before it, and after.
+
+    Those are few, so one standard error is taken for chance. The held-out check catches a plan that is too short.
+    """
+    gain, unseen_gain = (metric.score(after) - metric.score(before) for before, after in (searched, unseen))
+    before, after = resampled(metric, unseen)
+    return gain - unseen_gain - float((after - before).std())
 
 
 def _worth(pair: tuple[Move, float]) -> float:
