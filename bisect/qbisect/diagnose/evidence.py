@@ -6,10 +6,7 @@ import numpy as np
 
 from qbisect.diagnose.premises import Objection
 from qbisect.errors import listing
-from qbisect.measure.intervals import least_share
 from qbisect.measure.meter import Meter
-from qbisect.metrics.scoring import Metric, Rows
-from qbisect.metrics.signal import ENOUGH_DB
 from qbisect.samples.split import Split
 from qbisect.wording import tr
 from qbisect_workers.runtimes.sessions import Arrays
@@ -23,27 +20,6 @@ SAME_VALUE = 1e-6  # relative; float32 rounds by a tenth of it
 def lack_of_evidence(meter: Meter) -> Objection | None:
     """Why no score of these samples can be trusted, if there is a reason. Ask before any model is scored."""
     return _too_few(meter.samples) or _silent_outputs(meter)
-
-
-def maybe_luck(metric: Metric, sets: Sequence[Rows], goal: float | None) -> Objection | None:
-    """For a noisy model whose few decisions meet the goal, though many of them were close."""
-    level = metric.healthy if goal is None else goal
-    counts = [counted for rows in sets if (counted := metric.counted(rows))]
-    if level is None or not counts or min(map(metric.score, sets)) < level:
-        return None
-    agreed, possible = np.sum(counts, axis=0)
-    low = np.average([metric.cautious(rows) for rows in sets], weights=[len(rows) for rows in sets])
-    if max(low, least_share(agreed, possible)) >= level or min(rows.parts_db.min() for rows in sets) >= ENOUGH_DB:
-        return None
-    return Objection(
-        tr(
-            "The {metric} score may be luck: the samples are few, and the error comes close to changing many answers. "
-            "On more samples it may be as low as {low:.2f}.",
-            metric=metric.name,
-            low=low,
-        ),
-        tr("Give a few hundred samples with --holdout, or use --metric auto."),
-    )
 
 
 def _too_few(samples: Split) -> Objection | None:

@@ -22,13 +22,17 @@ class PaddingTraces(Survey):
     def run(self, worker: Worker) -> Arrays:
         simulator, feed = worker.simulator(self.subject), worker.arrays(self.sample)
         real = feed[self.mask] != 0
-        refilled = {name: _refilled(array, real) if name in self.masked else array for name, array in feed.items()}
-        outputs, others = (simulator.run({}, simulator.float_pass(each)) for each in (feed, refilled))
-        found = {"mask": np.array(real.shape)}
+        padded = real.any() and not real.all()
+        outputs = simulator.run({}, worker.floats(self.subject, self.sample))
+        others = simulator.run({}, simulator.float_pass(self._refill(feed, real))) if padded else outputs
+        found = {"mask": np.array(real.shape), "padded": np.array(padded)}
         for index, (output, other) in enumerate(zip(outputs, others, strict=True)):
-            shows = [_shows_padding(output, other, axis, real) for axis in range(output.ndim)]
+            shows = [padded and _shows_padding(output, other, axis, real) for axis in range(output.ndim)]
             found[str(index)] = np.array([output.shape, shows], int)
-        return found | {"padded": np.array(real.any() and not real.all())}
+        return found
+
+    def _refill(self, feed: Arrays, real: np.ndarray) -> Arrays:
+        return {name: _refilled(array, real) if name in self.masked else array for name, array in feed.items()}
 
 
 def sequence_axes(traces: Sequence[Arrays], output: int) -> tuple[int, ...]:
@@ -46,7 +50,7 @@ def sequence_axes(traces: Sequence[Arrays], output: int) -> tuple[int, ...]:
 
 def _refilled(array: np.ndarray, real: np.ndarray) -> np.ndarray:
     """An input with a real token in place of the padding."""
-    if array.shape[:1] != real.shape[:1] or real.shape[1] not in array.shape[1:] or not real.any():
+    if array.shape[:1] != real.shape[:1] or real.shape[1] not in array.shape[1:]:
         return array
     refilled = array.copy()
     tokens = np.moveaxis(refilled, array.shape.index(real.shape[1], 1), 1)
@@ -59,7 +63,7 @@ def _shows_padding(output: np.ndarray, other: np.ndarray, axis: int, real: np.nd
     pair = [
         np.moveaxis(a, axis, 0)[None] if len(real) == 1 or not axis else a.swapaxes(axis, 1) for a in (output, other)
     ]
-    if not (pair[0].shape == pair[1].shape and pair[0].shape[:2] == real.shape and real.any() and not real.all()):
+    if pair[0].shape != pair[1].shape or pair[0].shape[:2] != real.shape:
         return False
     tokens, others = (np.nan_to_num(each).reshape(*real.shape, -1).astype(float) for each in pair)
     moved, filled = np.abs(tokens - others).sum(axis=2), (tokens == tokens[~real][0]).all(axis=2)

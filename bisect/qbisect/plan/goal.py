@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
-from qbisect.diagnose.evidence import maybe_luck
+import numpy as np
+
 from qbisect.diagnose.premises import Objection
 from qbisect.job.options import Job
+from qbisect.measure.intervals import least_share
 from qbisect.measure.meter import FLOAT_MODEL, Meter
 from qbisect.metrics.scoring import Rows
+from qbisect.wording import tr
 
 HEALTHY_DB = 30.0  # in the worst part of the outputs
 MARGIN = 0.02  # of the gap: a plan that only just meets the goal in the search misses it held out half of the time
@@ -37,8 +40,7 @@ class Goal:
 
     def suffices(self, rows: Rows) -> bool:
         """Whether a model needs nothing more. A pooled figure can hide a ruined part, so the worst part counts."""
-        metric = self.meter.metric
-        level = metric.healthy if self.job.goal is None else self.job.goal
+        metric, level = self.meter.metric, self._sufficient
         if rows.ruined.any():
             return False
         if level is not None:
@@ -49,11 +51,32 @@ class Goal:
         return bool(rows.tally.size) and metric.score(rows) == metric.score(self.meter.rows([FLOAT_MODEL])[0])
 
     def luck(self, searched: Rows, held_out: Rows) -> Objection | None:
-        return maybe_luck(self.meter.metric, [searched, held_out], self.job.goal)
+        """For a noisy model whose few decisions meet the goal, though many of them were close."""
+        metric, level, sets = self.meter.metric, self._sufficient, (searched, held_out)
+        counts = [counted for rows in sets if (counted := metric.counted(rows))]
+        if level is None or not counts or min(map(metric.score, sets)) < level:
+            return None
+        agreed, possible = np.sum(counts, axis=0)
+        low = np.average([metric.cautious(rows) for rows in sets], weights=[len(rows) for rows in sets])
+        if max(low, least_share(agreed, possible)) >= level or min(rows.parts_db.min() for rows in sets) >= HEALTHY_DB:
+            return None
+        return Objection(
+            tr(
+                "The {metric} score may be luck: the samples are few, and the error comes close to changing many "
+                "answers. On more samples it may be as low as {low:.2f}.",
+                metric=metric.name,
+                low=low,
+            ),
+            tr("Give a few hundred samples with --holdout, or use --metric auto."),
+        )
 
     @property
     def has_share(self) -> bool:
         return "recover" in self.job.model_fields_set
+
+    @property
+    def _sufficient(self) -> float | None:
+        return self.meter.metric.healthy if self.job.goal is None else self.job.goal
 
     def _default(self, given: Rows, best: float) -> float:
         """A share of the gap. It goes past a broken model, and stops at a healthy one unless it was asked for."""
