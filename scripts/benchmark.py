@@ -25,10 +25,11 @@ import numpy as np
 import onnx
 import psutil
 
+from qbisect.backends.horizon.config import CALIBRATION, HbConfig, changed
+
 # Importing these turns onnxruntime's telemetry off, for the peers too.
 from qbisect.metrics.scoring import decibels
-from qbisect.targets.horizon.config import CALIBRATION, HbConfig, changed
-from qbisect.twin.pair import load_pair
+from qbisect.model.pair import load_pair
 from qbisect_workers.horizon.toolchain import Toolchain
 from qbisect_workers.horizon.vendor import VendorProcess, VendorSession
 from qbisect_workers.runtimes.simulator import Simulator
@@ -165,7 +166,7 @@ def vendor(bench: Bench, row: str) -> Figures:
 
 
 def goal(bench: Bench, row: str) -> Figures:
-    """All remedies on a QDQ twin. A row is MODEL/GOAL."""
+    """All remedies on a QDQ model. A row is MODEL/GOAL."""
     model, level = row.split("/")
     return bench.judged_run("goal", model, "--metric", "sqnr", "--remedies", "all", "--goal", level)
 
@@ -176,14 +177,14 @@ def parity(bench: Bench, build: str) -> Figures:
     paths = [
         bench.corpus / build / f"model_output/{model}_{stage}_model.onnx" for stage in ("optimized_float", "calibrated")
     ]
-    twin, process = load_pair(*paths).twin, VendorProcess(Toolchain(str(bench.toolchain)))
-    vendor, simulator = [VendorSession(process, onnx.load(path)) for path in paths], Simulator(twin.graph, twin.swaps)
+    quant, process = load_pair(*paths).quant, VendorProcess(Toolchain(str(bench.toolchain)))
+    vendor, simulator = [VendorSession(process, onnx.load(path)) for path in paths], Simulator(quant.graph, quant.swaps)
     powers = np.zeros(4)
     for path in sorted((bench.corpus / model / "val").iterdir()):
-        sample = {twin.graph.graph.input[0].name: np.load(path)}
+        sample = {quant.graph.graph.input[0].name: np.load(path)}
         exact, theirs = (next(iter(session.run(sample).values())) for session in vendor)
         floats = simulator.float_pass(sample)
-        plain, ours = (simulator.run(simulator.place(edits), floats)[0] for edits in ((), twin.edits()))
+        plain, ours = (simulator.run(simulator.place(edits), floats)[0] for edits in ((), quant.edits()))
         powers += [power(values) for values in (exact, exact - plain, exact - ours, exact - theirs)]
     return dict(
         zip(("float_db", "our_sqnr_db", "vendor_sqnr_db"), decibels(powers[0], powers[1:]).round(2), strict=True)
@@ -254,11 +255,11 @@ def depth(bench: Bench, layers: str) -> Figures:
     sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support"))
     from models import chain, make_twins
 
-    twins, count = make_twins(bench.fresh(f"chain_{layers}"), chain(int(layers), side=32)), int(layers)
+    quants, count = make_twins(bench.fresh(f"chain_{layers}"), chain(int(layers), side=32)), int(layers)
     faults = {f"layer_{at}": factor for at, factor in ((count // 7, 60), (count // 2, 66), (count - 9, 72))}
     for node, factor in faults.items():
-        twins.rescale(f"{node}_out", factor)
-    figures, result = bench.run(f"depth_{layers}", *twins.arguments(), "--metric", "sqnr", "--goal", 7)
+        quants.rescale(f"{node}_out", factor)
+    figures, result = bench.run(f"depth_{layers}", *quants.arguments(), "--metric", "sqnr", "--goal", 7)
     found = {culprit["node"] for culprit in result["culprits"][:3]} == faults.keys()
     return figures | {"found": found, "overrides": len(result["overrides"])}
 

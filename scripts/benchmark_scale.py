@@ -57,9 +57,9 @@ class Chain:
         if self.quantized:
             name, scale = self.end, np.array(np.ptp(values) / 255, np.float32)
             zero_point = np.array(round(-values.min() / scale), np.uint8)
-            grid = [self.constant(f"{name}_scale", scale), self.constant(f"{name}_zero_point", zero_point)]
-            codes = self.node("QuantizeLinear", [name, *grid], f"{name}_codes")
-            self.end = self.node("DequantizeLinear", [codes, *grid], f"{name}_rounded")
+            qparams = [self.constant(f"{name}_scale", scale), self.constant(f"{name}_zero_point", zero_point)]
+            codes = self.node("QuantizeLinear", [name, *qparams], f"{name}_codes")
+            self.end = self.node("DequantizeLinear", [codes, *qparams], f"{name}_rounded")
 
     def layer(self, op: str, index: int, matrix: np.ndarray) -> None:
         name, (weights, axis) = f"w{index}", (matrix.T[..., None, None], 0) if op == "Conv" else (matrix, 1)
@@ -84,7 +84,7 @@ class Chain:
 
 
 def made(folder: Path, op: str, layers: int, width: int) -> list[Path]:
-    """The float model, its twin and the samples. Each layer keeps the signal's power, so the error is spread."""
+    """The float model, the int8 one and the samples. Each layer keeps the signal's power, so the error is spread."""
     paths = [folder / "float.onnx", folder / "int8.onnx", folder / "samples"]
     if paths[1].exists():
         return paths

@@ -138,8 +138,8 @@ def warp() -> onnx.ModelProto:
     """A GridSample as the vendor's exporter for PyTorch writes it, and a model that scales its pixels itself."""
     net = Net(x=(1, 3, SIDE, SIDE))
     x = net.conv(net.op("Div", "x", 255.0), (3, 8), size=3)
-    grid = net.op("Transpose", net.op("Tanh", net.conv(x, (8, 2))), perm=[0, 2, 3, 1])
-    x = net.op("GridSample", x, grid, domain="horizon", mode="bilinear", padding_mode="zeros", align_corners=1)
+    qparams = net.op("Transpose", net.op("Tanh", net.conv(x, (8, 2))), perm=[0, 2, 3, 1])
+    x = net.op("GridSample", x, qparams, domain="horizon", mode="bilinear", padding_mode="zeros", align_corners=1)
     model = net.model(net.conv(x, (8, 4)))
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info(model.graph.output[0].name, 1, (1, 4, SIDE, SIDE)))
     return model

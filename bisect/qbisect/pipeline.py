@@ -8,31 +8,31 @@ from pathlib import Path
 from qbisect import schema
 from qbisect.diagnose.findings import Findings, diagnose
 from qbisect.errors import InputError
+from qbisect.evaluate.accuracy import with_true_scores
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.evaluate.executor import CachedExecutor, Pool
+from qbisect.evaluate.workers import workers_for
 from qbisect.inputs import Inputs, open_inputs
 from qbisect.inputs.models import shared_weights
 from qbisect.job import output_folder, progress
 from qbisect.job.options import Job
 from qbisect.job.stored import store_job
-from qbisect.measure.accuracy import with_true_scores
-from qbisect.measure.gate import Gate, Pool
-from qbisect.measure.meter import Meter
-from qbisect.measure.workers import workers_for
-from qbisect.plan.baseline import measure_baseline
-from qbisect.plan.plan import model_files
-from qbisect.plan.search import search
-from qbisect.plan.speed import timed
-from qbisect.remedies.wishes import Wishes
+from qbisect.remedies.user_overrides import UserOverrides
 from qbisect.report import render_report
 from qbisect.report.cpu import restated
-from qbisect.report.damage import Damage, find_damage
 from qbisect.report.result import describe
+from qbisect.report.worst_samples import SampleView, view_worst_samples
+from qbisect.search.baseline import measure_baseline
+from qbisect.search.plan import model_files
+from qbisect.search.search import search
+from qbisect.search.speed import timed
 from qbisect.wording import speaking
 from qbisect_workers.runtimes.sessions import ModelError
 
 
-def run_job(job: Job, shown: progress.Progress, wishes: Wishes | None = None) -> schema.Result:
+def run_job(job: Job, shown: progress.Progress, user_overrides: UserOverrides | None = None) -> schema.Result:
     with speaking(job.lang), shared_weights(job):
-        return _run(open_inputs(job, wishes), shown)
+        return _run(open_inputs(job, user_overrides), shown)
 
 
 def _run(inputs: Inputs, shown: progress.Progress) -> schema.Result:
@@ -50,37 +50,42 @@ def _run(inputs: Inputs, shown: progress.Progress) -> schema.Result:
 
 
 def run_on(pool: Pool, inputs: Inputs, state: Path, shown: progress.Progress) -> schema.Result:
-    with speaking(inputs.job.lang), closing(Gate(pool, state / output_folder.MEASUREMENTS, shown)) as gate:
-        result, files, damage = run_stages(inputs, gate)
-    config = inputs.target.config(result)
-    page = render_report(result, inputs.target.file, config, damage)
-    texts = {inputs.target.file: config, output_folder.REPORT: page}
+    with (
+        speaking(inputs.job.lang),
+        closing(CachedExecutor(pool, state / output_folder.MEASUREMENTS, shown)) as executor,
+    ):
+        result, files, views = run_stages(inputs, executor)
+    config = inputs.backend.config(result)
+    page = render_report(result, inputs.backend.file, config, views)
+    texts = {inputs.backend.file: config, output_folder.REPORT: page}
     files |= {name: text.encode(errors="replace") for name, text in texts.items()}
     output_folder.write_run(inputs.job.output, result, files, inputs.user_files)
     store_job(inputs.job, state)
     return result
 
 
-def run_stages(inputs: Inputs, gate: Gate) -> tuple[schema.Result, dict[str, bytes], list[Damage]]:
+def run_stages(inputs: Inputs, executor: CachedExecutor) -> tuple[schema.Result, dict[str, bytes], list[SampleView]]:
     """The result, the model files of its plan, and the worst samples for the page."""
-    target, twin, samples = inputs.target, inputs.pair.twin, inputs.samples
-    meter = Meter(gate, inputs.catalog, twin, samples, inputs.metric)
-    toolchain = target.toolchain(meter, inputs.pair)
-    gate.progress.schedule(len(twin.sites), len(samples.search), toolchain.budget * toolchain.effort)
+    backend, quant, samples = inputs.backend, inputs.pair.quant, inputs.samples
+    evaluator = Evaluator(executor, inputs.catalog, quant, samples, inputs.metric)
+    toolchain = backend.toolchain(evaluator, inputs.pair)
+    executor.progress.schedule(len(quant.groups), len(samples.search), toolchain.budget * toolchain.effort)
 
-    gate.progress.enter(progress.MEASURING)
-    baseline, findings = measure_baseline(inputs, meter, toolchain), Findings(meter)
+    executor.progress.enter(progress.MEASURING)
+    baseline, findings = measure_baseline(inputs, evaluator, toolchain), Findings(evaluator)
     if baseline.needs_plan:
-        gate.progress.enter(progress.DIAGNOSING)
+        executor.progress.enter(progress.DIAGNOSING)
         faults = baseline.given.faults
-        findings = diagnose(meter, target.all_int16(twin)).adding(faults.culprits, faults.trees)
+        findings = diagnose(evaluator, backend.all_int16(quant)).adding(faults.culprits, faults.trees)
     inputs, plan, verdict = search(inputs, baseline, findings, toolchain)
 
-    gate.progress.enter(progress.REPORTING)
-    plan = timed(inputs, meter, toolchain, plan)
+    executor.progress.enter(progress.REPORTING)
+    plan = timed(inputs, evaluator, toolchain, plan)
     models = model_files(inputs, plan)
     result = restated(describe(inputs, baseline, findings, plan, verdict, list(models)), plan)
     if inputs.truth:
         probes = {role: trial.artefact.probe for role, trial in plan.roles.items()}
-        result = with_true_scores(result, replace(meter, twin=plan.twin), inputs.truth, toolchain.reference, probes)
-    return result, models, find_damage(inputs, meter, plan, toolchain.reference, result)
+        result = with_true_scores(
+            result, replace(evaluator, quant=plan.quant), inputs.truth, toolchain.reference, probes
+        )
+    return result, models, view_worst_samples(inputs, evaluator, plan, toolchain.reference, result)

@@ -200,7 +200,7 @@ class Build(Record):
 
 
 class Window(Record):
-    """A run of sites that was probed alone. `error` is in units of the quantized model's."""
+    """A run of groups that was probed alone. `error` is in units of the quantized model's."""
 
     start: int
     stop: int

@@ -16,7 +16,7 @@ from qbisect.pipeline import run_job
 
 
 @pytest.fixture
-def twins(tmp_path):
+def quants(tmp_path):
     return make_twins(tmp_path, chain(4))
 
 
@@ -42,50 +42,50 @@ def refused(tmp_path, monkeypatch, capsys):
     return run
 
 
-def cut_short(twins):
-    twins.quantized_model.write_bytes(twins.quantized_model.read_bytes()[:900])
+def cut_short(quants):
+    quants.quantized_model.write_bytes(quants.quantized_model.read_bytes()[:900])
 
 
-def swap(twins):
-    twins.float_model, twins.quantized_model = twins.quantized_model, twins.float_model
+def swap(quants):
+    quants.float_model, quants.quantized_model = quants.quantized_model, quants.float_model
 
 
 def replace_samples(name, write):
-    def spoil(twins):
-        twins.samples = twins.samples.with_name("others")
-        twins.samples.mkdir()
-        write(twins.samples / name)
+    def spoil(quants):
+        quants.samples = quants.samples.with_name("others")
+        quants.samples.mkdir()
+        write(quants.samples / name)
 
     return spoil
 
 
-def external_data_elsewhere(twins):
-    onnx.save(onnx.load(twins.float_model), twins.float_model, save_as_external_data=True, size_threshold=0)
-    model = onnx.load(twins.float_model, load_external_data=False)
+def external_data_elsewhere(quants):
+    onnx.save(onnx.load(quants.float_model), quants.float_model, save_as_external_data=True, size_threshold=0)
+    model = onnx.load(quants.float_model, load_external_data=False)
     model.graph.initializer[0].external_data[0].value = "../weights.bin"
-    twins.float_model.write_bytes(model.SerializeToString())
+    quants.float_model.write_bytes(model.SerializeToString())
 
 
-def too_big(twins):
-    with twins.float_model.open("wb") as file:
+def too_big(quants):
+    with quants.float_model.open("wb") as file:
         file.truncate(limits.MODEL_BYTES + 1)
 
 
-def unknown_op(twins):
-    for path in (twins.float_model, twins.quantized_model):
+def unknown_op(quants):
+    for path in (quants.float_model, quants.quantized_model):
         model = onnx.load(path)
         next(node for node in model.graph.node if node.name == "layer_1").op_type = "Wobble"
         onnx.save(model, path)
 
 
-def other_layers(twins):
+def other_layers(quants):
     model = residual()
-    for tensor in model.graph.initializer:  # 3x3 kernels, where the twin has 1x1
+    for tensor in model.graph.initializer:  # 3x3 kernels, where the quantized model has 1x1
         if len(tensor.dims) == 4:
             tensor.CopyFrom(onnx.numpy_helper.from_array(np.ones([*tensor.dims[:2], 3, 3], "f"), tensor.name))
     for node in model.graph.node:
         node.attribute.extend([onnx.helper.make_attribute("pads", [1] * 4)] if node.op_type == "Conv" else [])
-    onnx.save(model, twins.float_model)
+    onnx.save(model, quants.float_model)
 
 
 CASES = {
@@ -110,15 +110,15 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_bad_files(twins, refused, case):
+def test_bad_files(quants, refused, case):
     spoil, expected = CASES[case]
-    spoil(twins)
-    assert re.search(expected, refused(*twins.arguments()))
+    spoil(quants)
+    assert re.search(expected, refused(*quants.arguments()))
 
 
-def test_too_many_nodes(twins, refused, monkeypatch):
+def test_too_many_nodes(quants, refused, monkeypatch):
     monkeypatch.setattr(limits, "MODEL_NODES", 3)
-    assert "4 nodes are past the limit of 3" in refused(*twins.arguments())
+    assert "4 nodes are past the limit of 3" in refused(*quants.arguments())
 
 
 @pytest.mark.parametrize(
@@ -135,8 +135,8 @@ def test_too_many_nodes(twins, refused, monkeypatch):
         (["--hb-config", "model.yaml"], "or else --hb-config"),
     ],
 )
-def test_bad_flags(twins, refused, flags, expected):
-    assert expected in refused(*twins.arguments(), *flags)
+def test_bad_flags(quants, refused, flags, expected):
+    assert expected in refused(*quants.arguments(), *flags)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +153,9 @@ def test_bad_flags(twins, refused, flags, expected):
     ],
     ids=lambda value: value[:12],
 )
-def test_bad_job_files(twins, refused, tmp_path, text, expected):
+def test_bad_job_files(quants, refused, tmp_path, text, expected):
     (tmp_path / "job.yaml").write_text(text)
-    message = refused(*twins.arguments(), "--config", tmp_path / "job.yaml")
+    message = refused(*quants.arguments(), "--config", tmp_path / "job.yaml")
     assert "job.yaml" in message and expected in message
 
 
@@ -163,10 +163,10 @@ def test_emit_needs_a_finished_run(refused, tmp_path):
     assert "no readable result.json" in refused(tmp_path / "out", "--target", "ort", command="emit")
 
 
-def test_a_run_does_not_write_over_its_own_input(twins, tmp_path):
+def test_a_run_does_not_write_over_its_own_input(quants, tmp_path):
     job = make_job(
-        twins.options(
-            quantized_model=twins.quantized_model.rename(tmp_path / "samples/mixed.onnx"), output=twins.samples
+        quants.options(
+            quantized_model=quants.quantized_model.rename(tmp_path / "samples/mixed.onnx"), output=quants.samples
         )
     )
     with pytest.raises(InputError, match="write over its own input"):

@@ -63,10 +63,10 @@ def test_the_example_job_for_a_board_runs(tmp_path):
 
 
 def test_names_stay_text_on_the_terminal_and_in_every_config(tmp_path):
-    twins, out = make_twins(tmp_path, chain(8, names=NAMES)), tmp_path / "my [red] out"
+    quants, out = make_twins(tmp_path, chain(8, names=NAMES)), tmp_path / "my [red] out"
     for name, factor in zip(NAMES.values(), (40, 46, 52), strict=True):
-        twins.rescale(f"{name}_out", factor)
-    done = command("run", *twins.arguments(), "--goal", 120, "-o", out, "--workers", 1)
+        quants.rescale(f"{name}_out", factor)
+    done = command("run", *quants.arguments(), "--goal", 120, "-o", out, "--workers", 1)
     assert done.returncode == 1 and "out_of_reach" in done.stdout
     assert "[red]" in done.stdout and "a: b #c\\x1b[2J" in done.stdout and "\x1b" not in done.stdout
     assert f"'{out}/mixed.onnx'" in done.stdout
@@ -75,7 +75,7 @@ def test_names_stay_text_on_the_terminal_and_in_every_config(tmp_path):
     assert tensors <= json.loads((out / "ort_overrides.json").read_text()).keys()
     for target in ("hb_mapper", "hb_compile", "qairt"):
         assert "unverified" in command("emit", out, "--target", target).stdout
-    readers = {node.name for node in onnx.load(twins.float_model).graph.node if node.input[0] in tensors}
+    readers = {node.name for node in onnx.load(quants.float_model).graph.node if node.input[0] in tensors}
     assert readers <= yaml.safe_load((out / "hb_mapper.yaml").read_text())["model_parameters"]["node_info"].keys()
     assert readers <= json.loads((out / "quant_config.json").read_text())["node_config"].keys()
     assert tensors <= {

@@ -129,7 +129,7 @@ def test_two_jobs_at_once_give_the_local_plan_from_files_that_only_the_submitter
 def test_run_joins_a_cluster_and_a_killed_node_costs_no_answer(cluster, local, tmp_path):
     node, out = cluster.add_node(), tmp_path / "out"
     run = start("run", *demo_job(tmp_path), "-o", out, "--address", cluster.address, env=cluster.env)
-    until(lambda: sum(any(shelf.iterdir()) for shelf in cluster.shelves()) == 3 or run.poll() is not None)
+    until(lambda: sum(any(blob_cache.iterdir()) for blob_cache in cluster.shelves()) == 3 or run.poll() is not None)
     cluster.kill_node(node)
     assert run.poll() is None
     finish(run)
@@ -149,9 +149,9 @@ def test_blobs_reach_a_node_once_and_toolchain_tasks_need_their_node(cluster):
 
 
 def test_a_stopped_job_resumes_and_any_verdict_finishes_it(cluster, tmp_path):
-    gate = tmp_path / "gate"
-    gate.touch()
-    (tmp_path / "mine.py").write_text(GATED_METRIC.format(gate=str(gate)))
+    executor = tmp_path / "gate"
+    executor.touch()
+    (tmp_path / "mine.py").write_text(GATED_METRIC.format(executor=str(executor)))
     command = ["submit", *demo_job(tmp_path), "--metric", "mine:score", "--goal", 1]
     job_id = on(cluster, *command, cwd=tmp_path).stdout.strip()
     following = start("logs", job_id, "--follow", "--address", cluster.url, env=cluster.env)
@@ -163,7 +163,7 @@ def test_a_stopped_job_resumes_and_any_verdict_finishes_it(cluster, tmp_path):
     assert "progress: " in finish(following).stdout
     until(lambda: not workers_under(cluster.owner.pid))
 
-    gate.unlink()
+    executor.unlink()
     job_id = on(cluster, *command, cwd=tmp_path).stdout.strip()
     on(cluster, "fetch", job_id, "-o", tmp_path / "out", "--wait", status=1)
     assert result_in(tmp_path / "out")["work"]["reused"]

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from evaluators import metering
 from jobs import run_inline
-from meters import metering
 from models import Net, chain, make_twins
 from qbisect import InputError
 from qbisect.diagnose.evidence import lack_of_evidence
@@ -11,14 +11,14 @@ FRAMES = np.random.default_rng(0).uniform(0.1, 1, (24, 1, 8, 8, 8)).astype("f")
 
 
 def finding(folder, model, samples, holdout=None):
-    twins = make_twins(folder, model, [{"x": frame} for frame in FRAMES[:4]])
+    quants = make_twins(folder, model, [{"x": frame} for frame in FRAMES[:4]])
     paths = {}
     for name, frames in (("samples", samples), ("holdout", holdout)):
         if frames is not None:
             np.save(paths.setdefault(name, folder / f"{name}.npy"), frames)
-    with metering(**twins.options(**paths)) as meter:
-        objection = lack_of_evidence(meter)
-        assert objection or not set(meter.samples.search) & set(meter.samples.holdout)
+    with metering(**quants.options(**paths)) as evaluator:
+        objection = lack_of_evidence(evaluator)
+        assert objection or not set(evaluator.samples.search) & set(evaluator.samples.holdout)
     return objection and objection.finding
 
 
@@ -77,11 +77,11 @@ def test_few_agreeing_classes_are_no_evidence_if_many_were_close(tmp_path, least
 
 def test_batches_of_any_size_are_samples_but_a_stack_in_a_folder_is_refused(tmp_path):
     net = Net(x=["batch", 8, 8, 8])
-    twins = make_twins(tmp_path, net.model(net.conv("x")), [{"x": FRAMES[n : 2 * n, 0]} for n in range(1, 13)])
-    assert run_inline(**twins.options())["verdict"] == "healthy"
+    quants = make_twins(tmp_path, net.model(net.conv("x")), [{"x": FRAMES[n : 2 * n, 0]} for n in range(1, 13)])
+    assert run_inline(**quants.options())["verdict"] == "healthy"
     with pytest.raises(InputError, match="one item in each sample"):
-        run_inline(**twins.options(labels=twins.samples))
+        run_inline(**quants.options(labels=quants.samples))
     for index in range(11):
-        (twins.samples / f"{index}.npz").unlink()
+        (quants.samples / f"{index}.npz").unlink()
     with pytest.raises(InputError, match="by its own path"):
-        run_inline(**twins.options())
+        run_inline(**quants.options())

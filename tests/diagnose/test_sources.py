@@ -1,4 +1,4 @@
-"""What 16 bits would gain at each site."""
+"""What 16 bits would gain at each group."""
 
 from contextlib import closing, contextmanager
 
@@ -7,34 +7,37 @@ import pytest
 
 from jobs import InlinePool, run_inline
 from models import Net, chain, make_twins
+from qbisect.backends.ort import Ort
 from qbisect.diagnose.overlap import Overlap, Rounding
 from qbisect.diagnose.sources import RoundingErrors
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.evaluate.executor import CachedExecutor
 from qbisect.inputs import open_inputs
 from qbisect.job.options import make_job
 from qbisect.job.progress import Progress
-from qbisect.measure.gate import Gate
-from qbisect.measure.meter import Meter
 from qbisect.metrics.logits import logit_noise
-from qbisect.targets.ort import Ort
 
 
 @contextmanager
-def metered(twins):
-    case, folder = open_inputs(make_job(twins.options())), twins.float_model.parent
-    with closing(Gate(InlinePool(case.catalog, folder / "shelf"), folder / "store", Progress())) as gate:
-        yield Meter(gate, case.catalog, case.pair.twin, case.samples, case.metric)
+def metered(quants):
+    case, folder = open_inputs(make_job(quants.options())), quants.float_model.parent
+    with closing(CachedExecutor(InlinePool(case.catalog, folder / "shelf"), folder / "store", Progress())) as executor:
+        yield Evaluator(executor, case.catalog, case.pair.quant, case.samples, case.metric)
 
 
-def resolved(meter, shifts=True):
-    sources = RoundingErrors(meter, Ort().all_int16(meter.twin), shifts)
+def resolved(evaluator, shifts=True):
+    sources = RoundingErrors(evaluator, Ort().all_int16(evaluator.quant), shifts)
     sources.bisection.resolve(0)
     sources.probe_shifts(0)
     return sources
 
 
-def gains_by_node(twins, shifts=True):
-    with metered(twins) as meter:
-        return {meter.twin.by_slot[slot].node: gain for slot, gain in resolved(meter, shifts).gains().items()}
+def gains_by_node(quants, shifts=True):
+    with metered(quants) as evaluator:
+        return {
+            evaluator.quant.by_id[tensor_id].node: gain
+            for tensor_id, gain in resolved(evaluator, shifts).gains().items()
+        }
 
 
 def shifted_mean(tmp_path):
@@ -52,8 +55,8 @@ def test_a_shift_between_two_grids_is_ended_by_raising_the_add_alone(tmp_path):
 
 
 def test_a_shift_gains_nothing_where_a_fitted_bias_will_end_it(tmp_path):
-    twins = shifted_mean(tmp_path)
-    assert gains_by_node(twins)["shift"] > 10 * gains_by_node(twins, shifts=False)["shift"]
+    quants = shifted_mean(tmp_path)
+    assert gains_by_node(quants)["shift"] > 10 * gains_by_node(quants, shifts=False)["shift"]
 
 
 def test_of_two_equal_shifts_the_one_that_adds_to_the_weights_error_gains_more(tmp_path):
@@ -95,24 +98,24 @@ def test_the_error_of_logits_is_read_from_their_softmax(axis):
     assert np.isnan(logit_noise([exact, 2 * exact], [noisy, 2 * noisy]))
 
 
-def test_behind_a_sure_softmax_each_site_still_gains_by_its_step(tmp_path):
-    """The Convs keep the size of an error, so a site's share goes with the square of its step."""
+def test_behind_a_sure_softmax_each_group_still_gains_by_its_step(tmp_path):
+    """The Convs keep the size of an error, so a group's share goes with the square of its step."""
     net, x = Net(x=[1, 8, 4, 4]), "x"
     for index in range(12):
         x = net.conv(x, f"layer_{index}")
-    twins = make_twins(tmp_path, net.model(net("Softmax", net.conv(x, "head", gain=40), axis=1)))
+    quants = make_twins(tmp_path, net.model(net("Softmax", net.conv(x, "head", gain=40), axis=1)))
     for index in range(1, 12, 2):
-        twins.rescale(f"layer_{index}_out", 2)
-    gains = gains_by_node(twins)
+        quants.rescale(f"layer_{index}_out", 2)
+    gains = gains_by_node(quants)
     fine, coarse = ([gains[f"layer_{index}"] for index in range(first, 12, 2)] for first in (0, 1))
     assert min(coarse) > 2 * max(fine) and sum(gains.values()) == pytest.approx(1, abs=0.35)
 
 
 def test_an_error_that_is_spread_evenly_is_ranked_from_fewer_samples(tmp_path):
-    with metered(make_twins(tmp_path, chain(150))) as meter:
-        assert meter.int8
-        before, sources = meter.gate.work.inferences, resolved(meter)
+    with metered(make_twins(tmp_path, chain(150))) as evaluator:
+        assert evaluator.int8
+        before, sources = evaluator.executor.work.inferences, resolved(evaluator)
         assert sources.are_steady and len(sources.bisection.singles) == 151
-        assert meter.gate.work.inferences - before < 3 * len(meter.gate.work.probes)
+        assert evaluator.executor.work.inferences - before < 3 * len(evaluator.executor.work.probes)
     _of_the_input, *gains = sources.gains().values()
     assert max(gains) < 4 * min(gains)

@@ -10,15 +10,15 @@ from jobs import run_inline
 from models import chain, make_twins
 from places import FIXTURES
 from qbisect import InputError
+from qbisect.backends.emit import emit
 from qbisect.cli.commands import app
-from qbisect.targets.emit import emit
 
 
 @pytest.fixture
-def twins(tmp_path):
-    twins = make_twins(tmp_path, chain(2))
-    twins.rescale("layer_0_out", 30)
-    return twins
+def quants(tmp_path):
+    quants = make_twins(tmp_path, chain(2))
+    quants.rescale("layer_0_out", 30)
+    return quants
 
 
 @pytest.fixture
@@ -40,37 +40,37 @@ def keys(value, path=""):
 
 
 @pytest.mark.parametrize("name", ["report.html", "result.json", "mixed.onnx", "ort_overrides.json"])
-def test_a_file_that_is_not_ours_is_named_and_kept(twins, tmp_path, name):
+def test_a_file_that_is_not_ours_is_named_and_kept(quants, tmp_path, name):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / name).write_text("{}")
     with pytest.raises(InputError, match=f"{name}: qbisect did not write"):
-        run_inline(**twins.options())
+        run_inline(**quants.options())
     assert contents(tmp_path / "out") == {name: b"{}"}
 
 
-def test_a_file_that_the_user_edited_is_neither_replaced_nor_removed(twins, tmp_path):
-    run_inline(**twins.options())
+def test_a_file_that_the_user_edited_is_neither_replaced_nor_removed(quants, tmp_path):
+    run_inline(**quants.options())
     (tmp_path / "out/ort_overrides.json").write_text("edited")
-    for again in (lambda: run_inline(**twins.options()), lambda: emit(tmp_path / "out", "ort")):
+    for again in (lambda: run_inline(**quants.options()), lambda: emit(tmp_path / "out", "ort")):
         with pytest.raises(InputError, match="changed since"):
             again()
-    run_inline(**twins.options(target="aimet"))
+    run_inline(**quants.options(target="aimet"))
     assert (tmp_path / "out/ort_overrides.json").read_text() == "edited"
 
 
-def test_a_file_of_an_earlier_run_goes_unless_it_is_an_input(twins, tmp_path):
+def test_a_file_of_an_earlier_run_goes_unless_it_is_an_input(quants, tmp_path):
     out = tmp_path / "out"
-    run_inline(**twins.options(quantized_model=None))
-    run_inline(**twins.options(quantized_model=out / "int8.onnx", target="aimet"))
+    run_inline(**quants.options(quantized_model=None))
+    run_inline(**quants.options(quantized_model=out / "int8.onnx", target="aimet"))
     assert contents(out).keys() == {"int8.onnx", "mixed.onnx", "encodings.json", "report.html", "result.json"}
     with pytest.raises(InputError, match="its own input"):
-        run_inline(**twins.options(quantized_model=out / "mixed.onnx"))
+        run_inline(**quants.options(quantized_model=out / "mixed.onnx"))
 
 
-def test_a_run_that_died_before_its_result_leaves_files_that_are_ours(twins, tmp_path):
-    run_inline(**twins.options())
+def test_a_run_that_died_before_its_result_leaves_files_that_are_ours(quants, tmp_path):
+    run_inline(**quants.options())
     (tmp_path / "out/result.json").unlink()
-    assert run_inline(**twins.options(goal=20))["verdict"] == "fixed"
+    assert run_inline(**quants.options(goal=20))["verdict"] == "fixed"
 
 
 def test_a_released_folder_emits_and_takes_a_run_of_its_job_file(released):

@@ -14,7 +14,7 @@ from qbisect.metrics import metric_named
 from qbisect.metrics.detectors import find_detector
 from qbisect.metrics.examples import Examples
 from qbisect.metrics.scoring import Rows
-from qbisect.twin.pair import showing
+from qbisect.model.pair import showing
 from qbisect_workers.runtimes.sessions import OrtSession
 from scores import held_out
 
@@ -228,19 +228,19 @@ def test_an_end_to_end_model_is_judged_on_the_boxes_that_it_picks(tmp_path):
     net.nodes[-1].output.append("places")
     corners = np.arange(64.0)[:, None] * 10 + [0, 0, 8, 8]
     columns = net("Gather", corners, "places"), net("Unsqueeze", "pick_out", [2]), np.zeros((1, 10, 1))
-    twins = make_twins(tmp_path, net.model(net("Concat", *columns, axis=2, name="join")))
-    result = run_inline(**twins.options(metric="DETECTIONS", goal=0.9))
+    quants = make_twins(tmp_path, net.model(net("Concat", *columns, axis=2, name="join")))
+    result = run_inline(**quants.options(metric="DETECTIONS", goal=0.9))
     assert any("read as end2end" in note for note in result["notes"])
     assert (result["verdict"], held_out(result, "int8"), held_out(result, "plan")) == ("fixed", 0, 1)
-    blind = run_inline(**twins.options())
+    blind = run_inline(**quants.options())
     assert blind["verdict"] == "out_of_reach" and "join puts several tensors on one scale" in blind["summary"]
 
 
 def test_held_out_samples_with_nothing_to_find_give_no_good_verdict(tmp_path):
     net = Net(x=[1, 1, 8, 8])
-    twins = make_twins(tmp_path, net.model(net("Sigmoid", net("Sub", net("Mul", "x", 8.0), 4.0))))
+    quants = make_twins(tmp_path, net.model(net("Sigmoid", net("Sub", net("Mul", "x", 8.0), 4.0))))
     np.save(tmp_path / "empty.npy", np.random.default_rng(0).uniform(-1, 0.4, (8, 1, 8, 8)).astype("f"))
-    result = run_inline(**twins.options(metric="mask", goal=0.5, holdout=tmp_path / "empty.npy"))
+    result = run_inline(**quants.options(metric="mask", goal=0.5, holdout=tmp_path / "empty.npy"))
     assert result["verdict"] == "out_of_reach" and "finds nothing in the held-out samples" in result["summary"]
 
 

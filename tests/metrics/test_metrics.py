@@ -102,24 +102,24 @@ def test_detections_are_matched_by_class_and_overlap_after_nms(layout):
 
 
 def test_the_users_own_metric_sets_the_goal_and_an_edit_to_it_counts(tmp_path, monkeypatch):
-    twins = make_twins(tmp_path, chain(6))
-    twins.rescale("layer_2_out", 40)
+    quants = make_twins(tmp_path, chain(6))
+    quants.rescale("layer_2_out", 40)
     monkeypatch.chdir(tmp_path)
     source = "def near(reference, outputs):\n    return (abs(reference[0] - outputs[0]) < %s).mean()\n"
     (tmp_path / "mine.py").write_text(source % 0.05)
-    result = run_inline(**twins.options(metric="mine:near", goal=0.95))
+    result = run_inline(**quants.options(metric="mine:near", goal=0.95))
     assert (result["verdict"], [override["node"] for override in result["overrides"]]) == ("fixed", ["layer_2"])
     (tmp_path / "mine.py").write_text(source % 5)
-    assert run_inline(**twins.options(metric="mine:near", goal=0.95))["verdict"] == "healthy"
+    assert run_inline(**quants.options(metric="mine:near", goal=0.95))["verdict"] == "healthy"
     with pytest.raises(InputError, match=r"The metric far failed.*two lists of arrays"):
-        run_inline(**twins.options(metric="mine:far"))
+        run_inline(**quants.options(metric="mine:far"))
 
 
 def test_a_task_metric_with_nothing_to_find_is_refused(tmp_path):
     net = Net(x=[1, 8, 8, 8])
-    twins = make_twins(tmp_path, net.model(net("Sigmoid", net("Sub", net.conv("x", channels=(8, 1)), 9.0))))
+    quants = make_twins(tmp_path, net.model(net("Sigmoid", net("Sub", net.conv("x", channels=(8, 1)), 9.0))))
     with pytest.raises(InputError, match="finds nothing in these samples"):
-        run_inline(**twins.options(metric="mask"))
+        run_inline(**quants.options(metric="mask"))
 
 
 @pytest.mark.parametrize("samples", [12, 24, 48])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qbisect.measure.intervals import resampled
+from qbisect.evaluate.intervals import resampled
 from qbisect.metrics import metric_named
 from qbisect.metrics.custom import Custom
 from qbisect.metrics.examples import Examples

@@ -9,7 +9,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from qbisect.report import render_report
-from qbisect.report.damage import Damage
+from qbisect.report.worst_samples import SampleView
 from qbisect.schema import Result
 from results import VERDICTS, built, culprit, layer, override, values, window
 
@@ -78,8 +78,8 @@ def show(tab, tmp_path):
     (page, events), file = tab, tmp_path / "report.html"
     events.clear()
 
-    def open_report(result, config="{}", damage=(), size=PHONE, media="screen", scheme="light"):
-        file.write_text(render_report(Result.model_validate(result), "config.json", config, damage), encoding="utf-8")
+    def open_report(result, config="{}", views=(), size=PHONE, media="screen", scheme="light"):
+        file.write_text(render_report(Result.model_validate(result), "config.json", config, views), encoding="utf-8")
         page.set_viewport_size({"width": size[0], "height": size[1]})
         page.emulate_media(media=media, color_scheme=scheme)
         page.goto(file.as_uri())
@@ -118,9 +118,9 @@ def crowded():
     return result
 
 
-def damage(kind, expected, got):
+def sample_views(kind, expected, got):
     views = {"float": np.array(expected), "int8": np.array(got), "plan": np.array(expected)}
-    return [Damage("cat.jpg", Image.new("RGB", (64, 48), "gray"), kind, views)]
+    return [SampleView("cat.jpg", Image.new("RGB", (64, 48), "gray"), kind, views)]
 
 
 @pytest.mark.parametrize("target", ["ort", "hb_mapper"])
@@ -157,7 +157,7 @@ def test_the_demo_shows_the_boxes_that_int8_lost(tab, demo):
 
 def test_a_box_lies_on_its_place_in_the_image(show):
     page = show(
-        values(), damage=damage("boxes", [[0.25, 0.5, 0.75, 1, 0.9, 7]], [[0, 0, 0.2, 0.2, 0.5, 7]]), size=LAPTOP
+        values(), views=sample_views("boxes", [[0.25, 0.5, 0.75, 1, 0.9, 7]], [[0, 0, 0.2, 0.2, 0.5, 7]]), size=LAPTOP
     )
     assert page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth)") == [64] * 3
     assert page.locator(".scene text").all_text_contents() == ["7: 0.90", "7: 0.50", "7: 0.90"]
@@ -168,11 +168,11 @@ def test_a_box_lies_on_its_place_in_the_image(show):
 
 
 def test_masks_classes_and_values_are_side_by_side(show):
-    page = show(values(), damage=damage("mask", [[0, 1], [1, 1]], [[0, 1], [0, 1]]))
+    page = show(values(), views=sample_views("mask", [[0, 1], [1, 1]], [[0, 1], [0, 1]]))
     assert page.locator("figure p").all_text_contents() == ["Pixels that differ: 25.0%", "Pixels that differ: 0.0%"]
-    page = show(values(), damage=damage("classes", [[3, 0.9], [5, 0.1]], [[5, 0.6], [3, 0.4]]))
+    page = show(values(), views=sample_views("classes", [[3, 0.9], [5, 0.1]], [[5, 0.6], [3, 0.4]]))
     assert page.locator("li:has(mark)").all_text_contents() == ["class 3: 0.9", "class 3: 0.4", "class 3: 0.9"]
-    page = show(values(), damage=damage("values", [2.0], [2.0]))
+    page = show(values(), views=sample_views("values", [2.0], [2.0]))
     assert page.locator(".values polyline").count() == 5
 
 
@@ -272,7 +272,7 @@ def test_one_bad_layer_in_1000_can_be_seen_and_found(show):
 @pytest.mark.parametrize(("media", "scheme"), [("screen", "light"), ("screen", "dark"), ("print", "dark")])
 def test_all_text_can_be_read(show, media, scheme):
     for result in (crowded(), values("out_of_reach"), values("not_quantization")):
-        page = show(result, damage=damage("classes", [[3, 0.9]], [[5, 0.6]]), size=A4, media=media, scheme=scheme)
+        page = show(result, views=sample_views("classes", [[3, 0.9]], [[5, 0.6]]), size=A4, media=media, scheme=scheme)
         assert page.evaluate(FAINT_TEXTS) == []
     is_dark = page.evaluate("getComputedStyle(document.documentElement).colorScheme") == "dark"
     assert is_dark == ((media, scheme) == ("screen", "dark"))
@@ -308,8 +308,8 @@ def test_the_chinese_page_says_that_a_machine_translated_it(show):
 @pytest.mark.parametrize("name", HOSTILE, ids=range(len(HOSTILE)))
 def test_names_stay_text(show, name):
     def shown(text):
-        views = damage("boxes", [[0, 0, 1, 1, 1, 0]], np.zeros((0, 6)))[0]
-        return show(renamed(crowded(), text), text, [Damage(text, views.image, views.kind, views.views)])
+        views = sample_views("boxes", [[0, 0, 1, 1, 1, 0]], np.zeros((0, 6)))[0]
+        return show(renamed(crowded(), text), text, [SampleView(text, views.image, views.kind, views.views)])
 
     elements = "[...document.querySelectorAll('*')].map(element => [element.tagName, ...element.getAttributeNames()])"
     harmless = shown("harmless").evaluate(elements)

@@ -61,9 +61,9 @@ def test_a_sentence_without_an_entry_stays_english_and_the_language_ends_with_it
 
 
 def test_a_job_in_chinese_keeps_the_names_in_its_result_english(tmp_path):
-    twins = make_twins(tmp_path, chain(4))
-    twins.rescale("layer_1_out", 40)
-    result = run_inline(**twins.options(lang="zh", output=tmp_path / "out"))
+    quants = make_twins(tmp_path, chain(4))
+    quants.rescale("layer_1_out", 40)
+    result = run_inline(**quants.options(lang="zh", output=tmp_path / "out"))
     assert (result["verdict"], result["lang"]) == ("fixed", "zh")
     assert result["culprits"][0]["cause"].isascii() and not result["culprits"][0]["remedy"].isascii()
     assert "机器翻译" in (tmp_path / "out/report.html").read_text("utf-8")

@@ -135,40 +135,40 @@ def test_a_bad_yolo_line_is_named(tmp_path, line):
 def classifier(tmp_path):
     """With a planted fault. Its samples lie in a folder for each class, and some in the wrong one."""
     net = Net(x=[1, 8, 1, 1])
-    twins = make_twins(tmp_path, net.model(net("Flatten", net.conv(net.conv("x", "first"), channels=(8, 4)))))
-    twins.rescale("first_out", 200)
-    classes = outputs_of(twins.float_model, twins.feeds).argmax(axis=2).ravel()
+    quants = make_twins(tmp_path, net.model(net("Flatten", net.conv(net.conv("x", "first"), channels=(8, 4)))))
+    quants.rescale("first_out", 200)
+    classes = outputs_of(quants.float_model, quants.feeds).argmax(axis=2).ravel()
     classes[::5] = (classes[::5] + 1) % 4
     for index, kind in enumerate(classes):
-        (twins.samples / NAMES[kind]).mkdir(exist_ok=True)
-        shutil.move(twins.samples / f"{index}.npz", twins.samples / NAMES[kind])
-    return twins, classes
+        (quants.samples / NAMES[kind]).mkdir(exist_ok=True)
+        shutil.move(quants.samples / f"{index}.npz", quants.samples / NAMES[kind])
+    return quants, classes
 
 
 def test_top1_is_that_of_the_three_model_files_on_the_held_out_samples(classifier):
-    twins, classes = classifier
-    result = run_inline(**twins.options(labels=twins.samples))
+    quants, classes = classifier
+    result = run_inline(**quants.options(labels=quants.samples))
     held = np.argsort(classes, kind="stable")[3::4]
     files = {
-        "float": twins.float_model,
-        "int8": twins.quantized_model,
-        "plan": twins.options()["output"] / "mixed.onnx",
+        "float": quants.float_model,
+        "int8": quants.quantized_model,
+        "plan": quants.options()["output"] / "mixed.onnx",
     }
-    picked = {name: outputs_of(file, twins.feeds).argmax(axis=2).ravel() for name, file in files.items()}
+    picked = {name: outputs_of(file, quants.feeds).argmax(axis=2).ravel() for name, file in files.items()}
     assert values(result) == {name: np.mean((each == classes)[held]) for name, each in picked.items()}
     assert values(result)["int8"] < values(result)["float"] < 1
     assert (result["labels"]["metric"], result["labels"]["count"]) == ("top1", 8)
-    assert "labels" not in run_inline(**twins.options())
+    assert "labels" not in run_inline(**quants.options())
 
 
 def test_labels_that_fit_badly_or_in_part_get_a_note(classifier, tmp_path):
-    twins, _ = classifier
-    wrong = outputs_of(twins.float_model, twins.feeds).argmin(axis=2).ravel()
+    quants, _ = classifier
+    wrong = outputs_of(quants.float_model, quants.feeds).argmin(axis=2).ravel()
     labels = written(tmp_path / "list.txt", "".join(f"{index}.jpg {wrong[index]}\n" for index in range(16)))
-    notes = " ".join(run_inline(**twins.options(labels=labels, holdout=twins.samples))["notes"])
+    notes = " ".join(run_inline(**quants.options(labels=labels, holdout=quants.samples))["notes"])
     assert "no better than chance" in notes and "16 held-out samples have no label" in notes
     with pytest.raises(InputError, match="no label for the held-out samples"):
-        run_inline(**twins.options(labels=written(labels, "other.jpg 1")))
+        run_inline(**quants.options(labels=written(labels, "other.jpg 1")))
 
 
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (41, 17), (64, 49), (90, 71)])
@@ -189,7 +189,7 @@ def detector(folder, resize):
     random = np.random.default_rng(0)
     pixels = random.integers(0, 256, (8, 32, 64, 3), np.uint8)
     feeds = [{"x": (each[:, :32].transpose(2, 0, 1)[None] / 255).astype("f")} for each in pixels]
-    twins = make_twins(folder, net.model(net("Mul", net("Add", net("Mul", level, 1e-3), 1.0), table)), feeds)
+    quants = make_twins(folder, net.model(net("Mul", net("Add", net("Mul", level, 1e-3), 1.0), table)), feeds)
     (folder / "images").mkdir()
     for index, each in enumerate(pixels):
         Image.fromarray(each).save(folder / f"images/{index}.PNG")
@@ -199,7 +199,7 @@ def detector(folder, resize):
         "annotations": [{"image_id": index, "category_id": 3, "bbox": [16, 16, 80, 20]} for index in range(8)],
     }
     written(folder / "coco.JSON", json.dumps(labels))
-    return twins.options(samples=folder / "images", resize=resize, color="rgb", scale="1/255")
+    return quants.options(samples=folder / "images", resize=resize, color="rgb", scale="1/255")
 
 
 @pytest.mark.parametrize("labels", ["yolo", "coco.JSON"])
@@ -225,9 +225,9 @@ def test_the_resize_behind_an_array_is_never_guessed(tmp_path, labels, resize, m
 def test_labels_travel_with_a_submitted_job(tmp_path, labels, request):
     home, mirror = tmp_path, tmp_path.with_name(tmp_path.name + "-mirror")
     if labels == "classes":
-        twins, _ = request.getfixturevalue("classifier")
-        shutil.copytree(twins.samples, home / labels)
-        options = twins.options()
+        quants, _ = request.getfixturevalue("classifier")
+        shutil.copytree(quants.samples, home / labels)
+        options = quants.options()
     else:
         options = detector(home, "letterbox")
     parcel = make_parcel(make_job(options | {"labels": home / labels}))

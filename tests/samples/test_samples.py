@@ -346,7 +346,7 @@ def test_the_same_samples_give_the_same_plan_in_every_layout(tmp_path):
     x = net.conv("x", channels=(3, 8))
     for _ in range(40):
         x = net.conv(x)
-    twins = make_twins(tmp_path, net.model(x), [{"x": array} for array in arrays])
+    quants = make_twins(tmp_path, net.model(x), [{"x": array} for array in arrays])
     writers = {
         "npy/{}.npy": lambda path, at: np.save(path, arrays[at, 0]),
         "raw/{}.bin": lambda path, at: arrays[at].tofile(path),
@@ -363,8 +363,8 @@ def test_the_same_samples_give_the_same_plan_in_every_layout(tmp_path):
     np.save(tmp_path / "stack.npy", arrays)
     (tmp_path / "dataset.txt").write_text("".join(f"./npy/{index}.npy\n" for index in range(12)))
     (tmp_path / "input_list.txt").write_text("".join(f"x:=raw/{index}.bin\n" for index in range(12)))
-    expected = run_inline(**twins.options(goal=60))["overrides"]
+    expected = run_inline(**quants.options(goal=60))["overrides"]
     assert len(expected) > 5
     for name in ("npy", "raw", "dump", "onnx", "png", "stack.npy", "dataset.txt", "input_list.txt"):
         pictures = {"color": "rgb", "scale": "1/256"} if name == "png" else {}
-        assert run_inline(**twins.options(goal=60, samples=tmp_path / name, **pictures))["overrides"] == expected, name
+        assert run_inline(**quants.options(goal=60, samples=tmp_path / name, **pictures))["overrides"] == expected, name

@@ -21,15 +21,15 @@ def qbisect(*arguments, **keywords):
 class InlinePool(inline.InlinePool):
     """The pool of --workers 1. It may claim another size, so that the work is shared out as for more workers."""
 
-    def __init__(self, catalog, shelf, toolchain=None, size=1):
-        super().__init__(catalog, Path(shelf), 2**28, toolchain and str(toolchain), bool(toolchain))
+    def __init__(self, catalog, blob_cache, toolchain=None, size=1):
+        super().__init__(catalog, Path(blob_cache), 2**28, toolchain and str(toolchain), bool(toolchain))
         self.size = size
 
 
 def run_inline(config=None, **options):
     job = make_job(options, config)
     inputs = open_inputs(job)
-    with output_folder.claimed(job.output) as state, TemporaryDirectory() as shelf:
+    with output_folder.claimed(job.output) as state, TemporaryDirectory() as blob_cache:
         return run_on(
-            InlinePool(inputs.catalog, shelf, job.toolchain_place, job.workers or 1), inputs, state, Progress()
+            InlinePool(inputs.catalog, blob_cache, job.toolchain_place, job.workers or 1), inputs, state, Progress()
         ).as_json()

@@ -1,4 +1,4 @@
-"""Small float models, their QDQ twins from ONNX Runtime's own quantizer, and faults to plant in those."""
+"""Small float models, their QDQ models from ONNX Runtime's own quantizer, and faults to plant in those."""
 
 import logging
 from dataclasses import dataclass
@@ -127,15 +127,15 @@ def make_twins(folder, model, feeds=None, quantized_from=None, **settings):
     feeds = feeds or [
         {name: random.uniform(-1, 1, size).astype("f") for name, size in shapes.items()} for _ in range(32)
     ]
-    twins = Twins(folder / "float.onnx", folder / "int8.onnx", folder / "samples", feeds)
-    twins.samples.mkdir()
+    quants = Twins(folder / "float.onnx", folder / "int8.onnx", folder / "samples", feeds)
+    quants.samples.mkdir()
     for index, feed in enumerate(feeds):
-        np.savez(twins.samples / f"{index}.npz", **feed)
-    onnx.save(quantized_from or model, twins.float_model)
+        np.savez(quants.samples / f"{index}.npz", **feed)
+    onnx.save(quantized_from or model, quants.float_model)
     portable = not settings
     settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8} | settings
-    quantization.quantize_static(twins.float_model, twins.quantized_model, Feeds(feeds), **settings)
-    onnx.save(model, twins.float_model)
+    quantization.quantize_static(quants.float_model, quants.quantized_model, Feeds(feeds), **settings)
+    onnx.save(model, quants.float_model)
     if portable:
-        twins.store_weights_unsigned()
-    return twins
+        quants.store_weights_unsigned()
+    return quants

@@ -1,4 +1,4 @@
-"""What a twin promises, and what a default session gives."""
+"""What a quantized model promises, and what a default session gives."""
 
 import numpy as np
 import onnxruntime as ort
@@ -12,6 +12,6 @@ def in_default_session(pair, model, feeds):
     return np.stack([session.run([name], feed)[0] for feed in feeds])
 
 
-def simulated(twin, edits, feeds):
-    simulator = Simulator(twin.graph, twin.swaps)
+def simulated(quant, edits, feeds):
+    simulator = Simulator(quant.graph, quant.swaps)
     return np.stack([simulator.run(simulator.place(edits), simulator.float_pass(feed))[0] for feed in feeds])

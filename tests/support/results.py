@@ -38,7 +38,7 @@ def built(model, latency_us, value, **rest):
 
 
 def window(start, stop, fault):
-    """A tree that was halved down to one faulty site."""
+    """A tree that was halved down to one faulty group."""
     loud, middle = start <= fault < stop, (start + stop) // 2
     halves = [window(start, middle, fault), window(middle, stop, fault)] if loud and stop - start > 1 else []
     ends = {"start": start, "stop": stop, "first": f"conv_{start}", "last": f"conv_{stop - 1}"}

@@ -18,13 +18,13 @@ def sqnr_db(reference, other):
     return decibels(np.square(reference).sum(), np.square(reference - other).sum())
 
 
-def run_and_simulate(twins, twin):
-    """The outputs of both files, and of the twin without and with its edits."""
-    simulator = Simulator(twin.graph, twin.swaps)
-    exact, real = (outputs_of(path, twins.feeds) for path in (twins.float_model, twins.quantized_model))
+def run_and_simulate(quants, quant):
+    """The outputs of both files, and of the quantized model without and with its edits."""
+    simulator = Simulator(quant.graph, quant.swaps)
+    exact, real = (outputs_of(path, quants.feeds) for path in (quants.float_model, quants.quantized_model))
     plain, edited = (
-        np.stack([simulator.run(simulator.place(edits), simulator.float_pass(feed))[0] for feed in twins.feeds])
-        for edits in ((), twin.edits())
+        np.stack([simulator.run(simulator.place(edits), simulator.float_pass(feed))[0] for feed in quants.feeds])
+        for edits in ((), quant.edits())
     )
     return exact, real, plain, edited
 
@@ -43,7 +43,7 @@ def as_run(path, feeds):
     return np.stack([session.run(None, feed)[0] for feed in feeds])
 
 
-def shipped_db(twins, feeds=None):
+def shipped_db(quants, feeds=None):
     """The SQNR of the run's mixed.onnx, by default on the samples that the run held out."""
-    feeds = feeds or twins.feeds[3::4]
-    return sqnr_db(as_run(twins.float_model, feeds), as_run(twins.options()["output"] / "mixed.onnx", feeds))
+    feeds = feeds or quants.feeds[3::4]
+    return sqnr_db(as_run(quants.float_model, feeds), as_run(quants.options()["output"] / "mixed.onnx", feeds))

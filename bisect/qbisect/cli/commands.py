@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from qbisect.backends.emit import emit as emit_for_target
 from qbisect.cli.cluster import add_cluster_commands
 from qbisect.cli.guard import Guarded, fail
 from qbisect.cli.options import Verbose, with_job_options
@@ -21,9 +22,8 @@ from qbisect.job import log, output_folder
 from qbisect.job.options import Job, make_job
 from qbisect.job.stored import job_after
 from qbisect.pipeline import run_job
-from qbisect.remedies.wishes import Wishes
+from qbisect.remedies.user_overrides import UserOverrides
 from qbisect.report import comparison, terminal
-from qbisect.targets.emit import emit as emit_for_target
 
 DEMO_SAMPLES, DEMO_SEED = 48, 2  # the demo model was neither trained nor calibrated on this seed
 
@@ -85,7 +85,7 @@ def try_plan(
     """Measure your own plan on a finished run's models and samples, and write the same files as a run."""
     if not (int16 or floats):
         raise InputError("There is nothing to try. Give --int16 NAME or --float NAME, once for each node.")
-    _run(job_after(folder, output, goal), verbose, Wishes(int16 or (), floats or ()))
+    _run(job_after(folder, output, goal), verbose, UserOverrides(int16 or (), floats or ()))
 
 
 @app.command()
@@ -100,10 +100,10 @@ def compare(
 add_cluster_commands(app)
 
 
-def _run(job: Job, verbose: bool = False, wishes: Wishes | None = None) -> None:
+def _run(job: Job, verbose: bool = False, user_overrides: UserOverrides | None = None) -> None:
     shown_log = log.written_by(partial(terminal.say, error=True)) if verbose else nullcontext()
     with shown_log, terminal.showing_progress() as progress:
-        result = run_job(job, progress, wishes)
+        result = run_job(job, progress, user_overrides)
     raise typer.Exit(terminal.conclude(result, job.output))
 
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import requests
 
 from qbisect.errors import InputError
-from qbisect.measure.cluster_checks import CONNECT_S
+from qbisect.evaluate.cluster_checks import CONNECT_S
 from qbisect_workers.pool.settings import OLDEST_RAY
 from qbisect_workers.tasks.blobs import digest
 

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from qbisect.backends.horizon.build import Build, find_build, source_files
+from qbisect.backends.horizon.config import SOURCES
 from qbisect.errors import InputError
 from qbisect.inputs import open_inputs
 from qbisect.inputs.models import open_pair
 from qbisect.job.options import PATHS, Job
 from qbisect.metrics import metric_named
 from qbisect.metrics.custom import source_file
+from qbisect.model.onnx_files import external_files, load_model
+from qbisect.model.pair import input_specs
 from qbisect.samples import InputSpec, find_samples
 from qbisect.samples.labels import label_files
 from qbisect.samples.lists import LIST_SUFFIXES, list_lines, listed_files
-from qbisect.targets.horizon.build import Build, find_build, source_files
-from qbisect.targets.horizon.config import SOURCES
-from qbisect.twin.onnx_files import external_files, load_model
-from qbisect.twin.pair import input_specs
 
 STAGES = ("original_float", "optimized_float", "calibrated", "quantized")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from qbisect.diagnose.premises import Objection
 from qbisect.errors import listing
-from qbisect.measure.meter import Meter
+from qbisect.evaluate.evaluator import Evaluator
 from qbisect.samples.split import Split
 from qbisect.wording import tr
 from qbisect_workers.runtimes.sessions import Arrays
@@ -17,9 +17,9 @@ LEAST_SEARCHED, LEAST_HELD_OUT = 4, 2
 SAME_VALUE = 1e-6  # relative; float32 rounds by a tenth of it
 
 
-def lack_of_evidence(meter: Meter) -> Objection | None:
+def lack_of_evidence(evaluator: Evaluator) -> Objection | None:
     """Why no score of these samples can be trusted, if there is a reason. Ask before any model is scored."""
-    return _too_few(meter.samples) or _silent_outputs(meter)
+    return _too_few(evaluator.samples) or _silent_outputs(evaluator)
 
 
 def _too_few(samples: Split) -> Objection | None:
@@ -44,11 +44,13 @@ def _too_few(samples: Split) -> Objection | None:
     return None
 
 
-def _silent_outputs(meter: Meter) -> Objection | None:
-    search, held = meter.samples.search, meter.samples.holdout
+def _silent_outputs(evaluator: Evaluator) -> Objection | None:
+    search, held = evaluator.samples.search, evaluator.samples.holdout
     samples = (*search, *held)
-    outlines = dict(zip(samples, meter.gate.perform([Outline(meter.subject, s) for s in samples]), strict=True))
-    if unsound := [meter.samples.names[sample] for sample, outline in outlines.items() if not outline["finite"]]:
+    outlines = dict(
+        zip(samples, evaluator.executor.perform([Outline(evaluator.subject, s) for s in samples]), strict=True)
+    )
+    if unsound := [evaluator.samples.names[sample] for sample, outline in outlines.items() if not outline["finite"]]:
         return Objection(
             tr("The float model gives NaN or infinity for {samples}.", samples=listing(unsound)),
             tr("Check how the samples are scaled, or end the model before a mask of -inf."),

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 
-from qbisect.measure.meter import Meter
-from qbisect.twin.graphs import MOVING_OPS, Topology, data_inputs
-from qbisect.twin.recipe import Span
-from qbisect.twin.twin import Twin
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.model.graphs import MOVING_OPS, Topology, data_inputs
+from qbisect.model.quant_model import QuantModel
+from qbisect.model.recipe import Span
 from qbisect_workers.tasks.surveys import Glimpses
 
 DEPTH = 16.0  # a logit so far under the others gets a weight of 1e-7
@@ -19,44 +19,48 @@ LOWEST = float(np.finfo(np.float32).min)  # stands for minus infinity
 JOINS = ("Add", "Sum", "Max", "Min")
 
 
-def masked_spans(meter: Meter) -> dict[str, Span]:
-    """For each slot that holds masked logits or a mask, a range that holds the logits and cuts the masked values."""
-    twin = meter.twin
-    softmaxes = [node for node in twin.graph.graph.node if node.op_type in ("Softmax", "Exp")]
-    paths = [dict(_upstream(twin, node.input[0])) for node in softmaxes]
-    gains = {slot: gain for path in paths for slot, gain in path.items()}
-    seen = meter.extremes(gains, meter.samples.search)
+def masked_spans(evaluator: Evaluator) -> dict[str, Span]:
+    """For each tensor that holds masked logits or a mask, a range that holds the logits and cuts the masked values."""
+    quant = evaluator.quant
+    softmaxes = [node for node in quant.graph.graph.node if node.op_type in ("Softmax", "Exp")]
+    paths = [dict(_upstream(quant, node.input[0])) for node in softmaxes]
+    gains = {tensor_id: gain for path in paths for tensor_id, gain in path.items()}
+    seen = evaluator.extremes(gains, evaluator.samples.search)
     # In logits. Calibration may have met a masked value where the samples have none, or the other way round.
     lows = {
-        slot: max(float(np.nanmin(np.multiply([*seen[slot], *twin.by_slot[slot].grid.bounds], gain))), LOWEST)
-        for slot, gain in gains.items()
+        tensor_id: max(
+            float(np.nanmin(np.multiply([*seen[tensor_id], *quant.by_id[tensor_id].qparams.bounds], gain))), LOWEST
+        )
+        for tensor_id, gain in gains.items()
     }
-    suspects = tuple(slot for slot, low in lows.items() if low < -HUGE)
-    glimpses = meter.gate.perform([Glimpses(meter.subject, s, suspects) for s in meter.few(1) if suspects])
+    suspects = tuple(tensor_id for tensor_id, low in lows.items() if low < -HUGE)
+    glimpses = evaluator.executor.perform(
+        [Glimpses(evaluator.subject, s, suspects) for s in evaluator.few(1) if suspects]
+    )
     logits = {}
-    for slot in suspects:
-        values = np.concatenate([glimpse.get(slot, ()) for glimpse in glimpses], dtype=float) * gains[slot]
-        kept = values[values > lows[slot] / 2]
-        low, high = kept.min(initial=0), max(*np.multiply(seen[slot], gains[slot]), 0)
-        if max(-low, high) * GAP < -lows[slot]:
-            logits[slot] = low * HEADROOM, high * HEADROOM
+    for tensor_id in suspects:
+        values = np.concatenate([glimpse.get(tensor_id, ()) for glimpse in glimpses], dtype=float) * gains[tensor_id]
+        kept = values[values > lows[tensor_id] / 2]
+        low, high = kept.min(initial=0), max(*np.multiply(seen[tensor_id], gains[tensor_id]), 0)
+        if max(-low, high) * GAP < -lows[tensor_id]:
+            logits[tensor_id] = low * HEADROOM, high * HEADROOM
     spans: dict[str, Span] = {}
     for path in paths:
-        masked = [slot for slot in path if slot in logits]
-        widest = max((np.ptp(logits[slot]) for slot in masked), default=0)
-        for slot in masked:
+        masked = [tensor_id for tensor_id in path if tensor_id in logits]
+        widest = max((np.ptp(logits[tensor_id]) for tensor_id in masked), default=0)
+        for tensor_id in masked:
             # A mask that holds no logits must outweigh those that it is added to.
-            ends = logits[slot][1] - widest - DEPTH, logits[slot][1]
-            both = [*np.divide(ends, gains[slot]).tolist(), *spans.get(slot, ())]
-            spans[slot] = min(both), max(both)
+            ends = logits[tensor_id][1] - widest - DEPTH, logits[tensor_id][1]
+            both = [*np.divide(ends, gains[tensor_id]).tolist(), *spans.get(tensor_id, ())]
+            spans[tensor_id] = min(both), max(both)
     return spans
 
 
-def _upstream(twin: Twin, logits: str) -> Iterator[tuple[str, float]]:
-    """The slots whose values are a term of these logits, each with the factor that it gets on the way."""
-    topology, pending = twin.topology, [(logits, 1.0)]
+def _upstream(quant: QuantModel, logits: str) -> Iterator[tuple[str, float]]:
+    """The tensor ids whose values are a term of these logits, each with the factor that it gets on the way."""
+    topology, pending = quant.topology, [(logits, 1.0)]
     for name, gain in pending:
-        if name in twin.by_slot and len(twin.by_slot[name].grid.scales) == 1:
+        if name in quant.by_id and len(quant.by_id[name].qparams.scales) == 1:
             yield name, gain
         node = topology.producers.get(name)
         if node is None:

@@ -1,7 +1,7 @@
 """How a rounding error combines with the residue: the error that stays when every activation has 16 bits.
 
 Rounding a flat region, or a shift between two grids, moves the outputs the same way on every sample, as int8 weights
-do. Two such errors do not simply add up: a site may make the residue worse, or offset it and be best left in 8 bits.
+do. Two such errors do not simply add up: a group may make the residue worse, or offset it and be best left in 8 bits.
 """
 
 import math
@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 CHANCE_MARGIN = 2.0  # cosines count only as far as their power is beyond this many times that of chance
-LEAST_HARM = 0.02  # of an error, so that the sites which offset the residue keep an order
+LEAST_HARM = 0.02  # of an error, so that the groups which offset the residue keep an order
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Overlap:
             self._between = max(float(np.mean(beyond)), 0.0)
 
     def harm(self, rounding: Rounding) -> float:
-        """What the error adds to a plan's. Its cross term counts half: many sites offset the same residue."""
+        """What the error adds to a plan's. Its cross term counts half: many groups offset the same residue."""
         trust = self._between / (self._between + self._within / len(rounding.cosines))
         cross = trust * rounding.cosine * math.sqrt(rounding.typical * self._residue)
         return max(rounding.typical + cross, LEAST_HARM * rounding.typical)

@@ -1,4 +1,4 @@
-"""What must hold before quantization can be blamed: fitting samples, and twins that agree unquantized."""
+"""What must hold before quantization can be blamed: fitting samples, and quantized models that agree unquantized."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 
 from qbisect.diagnose.causes import has_stand_in, is_unset
-from qbisect.measure.meter import Meter
+from qbisect.evaluate.evaluator import Evaluator
 from qbisect.metrics.scoring import decibels
+from qbisect.model.pair import output_names
+from qbisect.model.quant_model import Quantizer, QuantModel
+from qbisect.model.recipe import Recipe
 from qbisect.samples.split import spaced
-from qbisect.twin.pair import output_names
-from qbisect.twin.recipe import Recipe
-from qbisect.twin.twin import Quantizer, Twin
 from qbisect.wording import tr
 from qbisect_workers.tasks.surveys import Glimpses
 
@@ -28,38 +28,46 @@ class Objection:
     remedy: str
 
 
-def misfit(meter: Meter, samples: Sequence[str]) -> Objection | None:
+def misfit(evaluator: Evaluator, samples: Sequence[str]) -> Objection | None:
     """Whether the samples are scaled otherwise than the calibration data was.
 
     One wrong scale at the input looks the same from there, but the next quantizer then gets what it expects.
     """
-    twin = meter.twin
-    if not twin.calibrated:
+    quant = evaluator.quant
+    if not quant.calibrated:
         return None
     firsts = [
-        (value.name, first) for value in twin.graph.graph.input for first in _next_quantizers(twin, value.name)[:1]
+        (value.name, first) for value in quant.graph.graph.input for first in _next_quantizers(quant, value.name)[:1]
     ]
-    seconds = {first.slot: _next_quantizers(twin, first.slot, changed=True)[:4] for _, first in firsts}
-    slots = tuple(sorted({*seconds, *(second.slot for group in seconds.values() for second in group)}))
-    glimpses = meter.gate.perform([Glimpses(meter.subject, s, slots) for s in spaced(samples, SAMPLES)])
+    seconds = {first.tensor_id: _next_quantizers(quant, first.tensor_id, changed=True)[:4] for _, first in firsts}
+    tensor_ids = tuple(sorted({*seconds, *(second.tensor_id for group in seconds.values() for second in group)}))
+    glimpses = evaluator.executor.perform(
+        [Glimpses(evaluator.subject, s, tensor_ids) for s in spaced(samples, SAMPLES)]
+    )
     values = {
-        slot: np.stack([glimpse[slot] for glimpse in glimpses]) for slot in slots if all(slot in g for g in glimpses)
+        tensor_id: np.stack([glimpse[tensor_id] for glimpse in glimpses])
+        for tensor_id in tensor_ids
+        if all(tensor_id in g for g in glimpses)
     }
     for name, first in firsts:
-        after = [(second, values[second.slot]) for second in seconds[first.slot] if second.slot in values]
-        own = values.get(first.slot, np.zeros((1, 1)))
+        after = [
+            (second, values[second.tensor_id]) for second in seconds[first.tensor_id] if second.tensor_id in values
+        ]
+        own = values.get(first.tensor_id, np.zeros((1, 1)))
         too_wide = _outside(first, own) > 0.1 and (not after or any(_outside(*pair) > 0.005 for pair in after))
         starved = all(np.ptp(seen, axis=0).max() < 2 * NARROW * _width(second) for second, seen in after)
         # An input that was zero in calibration. An image calibrated on 0..255 has the same scale, but starves the rest.
-        unset = has_stand_in(first.grid) and is_unset(first.grid, (own.min(), own.max()))
-        if unset and (not starved or all(has_stand_in(second.grid) for second, _ in after)):
+        unset = has_stand_in(first.qparams) and is_unset(first.qparams, (own.min(), own.max()))
+        if unset and (not starved or all(has_stand_in(second.qparams) for second, _ in after)):
             continue
         too_narrow = 0 < np.ptp(own) < NARROW * _width(first) and starved
         if too_narrow:  # unless one outlier among the samples set the range: that is quantization's own fault
-            seen = meter.extremes([first.slot], (*meter.samples.search, *meter.samples.holdout))[first.slot]
+            seen = evaluator.extremes([first.tensor_id], (*evaluator.samples.search, *evaluator.samples.holdout))[
+                first.tensor_id
+            ]
             too_narrow = np.ptp(seen) < _width(first) / 2
         if too_wide or too_narrow:
-            low, high = first.grid.bounds
+            low, high = first.qparams.bounds
             return Objection(
                 tr(
                     "The samples do not fit the model: at {tensor} they span {least:.4g} to {most:.4g}, "
@@ -79,11 +87,11 @@ def misfit(meter: Meter, samples: Sequence[str]) -> Objection | None:
     return None
 
 
-def disagreement(meter: Meter, floats: Mapping[str, onnx.ModelProto]) -> tuple[Objection | None, list[str]]:
-    """Whether a float model, given by its name, differs from the twin without its quantizers; and lesser notes."""
-    some = spaced(meter.samples.search, SAMPLES)
-    measured = meter.rows([meter.whole(model, output_names(model)) for model in floats.values()], some)
-    (int8,) = meter.rows([meter.simulated(Recipe())], some)
+def disagreement(evaluator: Evaluator, floats: Mapping[str, onnx.ModelProto]) -> tuple[Objection | None, list[str]]:
+    """Whether a float model, by its name, differs from the quantized model without its quantizers; and lesser notes."""
+    some = spaced(evaluator.samples.search, SAMPLES)
+    measured = evaluator.rows([evaluator.whole(model, output_names(model)) for model in floats.values()], some)
+    (int8,) = evaluator.rows([evaluator.simulated(Recipe())], some)
     notes: list[str] = []
     for name, rows in zip(floats, measured, strict=True):
         agreement_db = float(decibels(rows.signal.sum(), rows.noise.sum()))
@@ -94,9 +102,9 @@ def disagreement(meter: Meter, floats: Mapping[str, onnx.ModelProto]) -> tuple[O
             name=name,
             db=rows.parts_db.min(),
         )
-        lacking = meter.twin.alignment.weights - meter.twin.alignment.weights_found
+        lacking = evaluator.quant.alignment.weights - evaluator.quant.alignment.weights_found
         # Weights that were not found stay rounded here, and explain some difference, though not a gross one.
-        if meter.metric.loss(rows).sum() > meter.metric.loss(int8).sum() * (1.0 if lacking else 0.5):
+        if evaluator.metric.loss(rows).sum() > evaluator.metric.loss(int8).sum() * (1.0 if lacking else 0.5):
             cause = tr("{count} of its weight tensors are not in the float model. ", count=lacking) if lacking else ""
             remedy = tr("Give the float model that was really quantized: the same checkpoint, after any equalisation.")
             return Objection(finding, cause + remedy), notes
@@ -104,32 +112,32 @@ def disagreement(meter: Meter, floats: Mapping[str, onnx.ModelProto]) -> tuple[O
     return None, notes
 
 
-def were_calibrated_on(meter: Meter, samples: Sequence[str]) -> bool:
+def were_calibrated_on(evaluator: Evaluator, samples: Sequence[str]) -> bool:
     """Min-max ranges never clip the samples that they came from, and nearly always clip others somewhere."""
-    quantizers = [quantizer for quantizer in meter.twin.quantizers if not quantizer.constant]
-    if len(quantizers) < ENOUGH_RANGES or not meter.twin.calibrated:
+    quantizers = [quantizer for quantizer in evaluator.quant.quantizers if not quantizer.constant]
+    if len(quantizers) < ENOUGH_RANGES or not evaluator.quant.calibrated:
         return False
-    seen = meter.extremes((quantizer.slot for quantizer in quantizers), spaced(samples, 8))
-    return not any(_outside(quantizer, np.array(seen[quantizer.slot])) for quantizer in quantizers)
+    seen = evaluator.extremes((quantizer.tensor_id for quantizer in quantizers), spaced(samples, 8))
+    return not any(_outside(quantizer, np.array(seen[quantizer.tensor_id])) for quantizer in quantizers)
 
 
 def _width(quantizer: Quantizer) -> float:
-    return float(np.ptp(quantizer.grid.bounds))
+    return float(np.ptp(quantizer.qparams.bounds))
 
 
 def _outside(quantizer: Quantizer, values: np.ndarray) -> float:
-    low, high = quantizer.grid.bounds
-    return float(np.mean((values < low - quantizer.grid.step) | (values > high + quantizer.grid.step)))
+    low, high = quantizer.qparams.bounds
+    return float(np.mean((values < low - quantizer.qparams.step) | (values > high + quantizer.qparams.step)))
 
 
-def _next_quantizers(twin: Twin, tensor: str, changed: bool = False) -> list[Quantizer]:
+def _next_quantizers(quant: QuantModel, tensor: str, changed: bool = False) -> list[Quantizer]:
     """The nearest quantizers downstream. With `changed`, only those behind a node with weights."""
     found, pending = [], [(tensor, not changed)]
     for name, counts in pending:
-        for node in twin.topology.readers[name]:
+        for node in quant.topology.readers[name]:
             for output in node.output if node.op_type not in ("Shape", "Gather", "Cast") else ():
-                if output in twin.by_slot and counts:
-                    found.append(twin.by_slot[output])
+                if output in quant.by_id and counts:
+                    found.append(quant.by_id[output])
                 elif (step := (output, counts or node.op_type in ("Conv", "Gemm", "MatMul"))) not in pending:
                     pending.append(step)
     return found

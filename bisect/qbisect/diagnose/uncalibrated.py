@@ -2,21 +2,21 @@
 
 from collections.abc import Mapping
 
-from qbisect.measure.meter import Meter
-from qbisect.twin.twin import Site
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.model.quant_model import QuantizerGroup
 from qbisect.wording import span, tr
-from qbisect_workers.graph.edits import HalfGrid
+from qbisect_workers.graph.edits import HalfParams
 
 Range = tuple[float, float]
 
 
-def causes_of(meter: Meter, sites: Mapping[Site, float]) -> dict[Site, tuple[str, Range]]:
+def causes_of(evaluator: Evaluator, groups: Mapping[QuantizerGroup, float]) -> dict[QuantizerGroup, tuple[str, Range]]:
     """Each with the values that were seen there."""
-    seen, causes = meter.extremes((site.head.slot for site in sites), meter.samples.search), {}
-    for site in sites:
-        low, high = seen[site.head.slot]
-        overflows = isinstance(site.head.grid, HalfGrid) and max(-low, high) > HalfGrid.LARGEST
-        causes[site] = "clipping" if overflows else "rounding", (low, high)
+    seen, causes = evaluator.extremes((group.head.tensor_id for group in groups), evaluator.samples.search), {}
+    for group in groups:
+        low, high = seen[group.head.tensor_id]
+        overflows = isinstance(group.head.qparams, HalfParams) and max(-low, high) > HalfParams.LARGEST
+        causes[group] = "clipping" if overflows else "rounding", (low, high)
     return causes
 
 

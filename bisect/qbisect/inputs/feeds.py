@@ -6,18 +6,18 @@ from pathlib import Path
 
 import onnx
 
+from qbisect.backends.horizon import inputs as hb_inputs
+from qbisect.backends.horizon.config import HbConfig
 from qbisect.diagnose.evidence import LEAST_SAMPLES
 from qbisect.errors import InputError
 from qbisect.job.options import Job
+from qbisect.model.graphs import Topology
+from qbisect.model.pair import input_specs, output_names
 from qbisect.samples import InputSpec, SampleSet, find_samples
 from qbisect.samples.masks import masked_inputs
 from qbisect.samples.split import Split, split_samples
 from qbisect.samples.states import find_states
 from qbisect.samples.streams import find_steps, with_states
-from qbisect.targets.horizon import inputs as hb_inputs
-from qbisect.targets.horizon.config import HbConfig
-from qbisect.twin.graphs import Topology
-from qbisect.twin.pair import input_specs, output_names
 from qbisect_workers.tasks.blobs import Catalog
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import onnx
 
+from qbisect.backends.horizon.build import Build, find_build
 from qbisect.errors import InputError
 from qbisect.job.options import Job
-from qbisect.targets.horizon.build import Build, find_build
-from qbisect.twin.dialects.hz_ops import in_standard_ops
-from qbisect.twin.onnx_files import load_model
-from qbisect.twin.pair import Pair, load_pair, output_names, reading, showing
+from qbisect.model.dialects.hz_ops import in_standard_ops
+from qbisect.model.onnx_files import load_model
+from qbisect.model.pair import Pair, load_pair, output_names, reading, showing
 from qbisect.wording import tr
 from qbisect_workers.graph import weights
 from qbisect_workers.pool.protocol import disk_full
@@ -97,4 +97,4 @@ def _is_integer_model(path: Path) -> bool:
 
 
 def _preprocesses(pair: Pair) -> bool:
-    return any(node.op_type == "HzPreprocess" for node in pair.twin.source.graph.node)
+    return any(node.op_type == "HzPreprocess" for node in pair.quant.source.graph.node)

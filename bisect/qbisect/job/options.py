@@ -1,6 +1,7 @@
 """A job: every option of a run, from flags, from a job file or from Python."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,6 +39,9 @@ class Job(SampleOptions):
         None, description="True labels: a folder for each class, a list, COCO JSON or a folder of YOLO text files."
     )
     goal: FiniteFloat | None = Field(None, description="The metric value to reach.")
+    max_drop: float = Field(
+        0.01, gt=0, lt=1, description="The share of the task's accuracy that may be lost, such as 1%. The default goal."
+    )
     recover: float = Field(
         0.8,
         gt=0,
@@ -45,6 +49,10 @@ class Job(SampleOptions):
         description="Or: the share to close of the gap from int8 to the best plan. Unless given, it stops at healthy.",
     )
     max_latency: str | None = Field(None, description="The highest latency for a plan, such as 1.15x or 8ms.")
+    time_limit: timedelta | None = Field(None, description="End by then with the best plan so far, such as 10m or 90s.")
+    keep_float: tuple[str, ...] = Field((), description="Nodes that no plan quantizes, such as 'head/*'. It repeats.")
+    start_from: Path | None = Field(None, description="An earlier run's output folder. Its plan is tried first.")
+    chip: str | None = Field(None, description="The chip, for --target qnn or rknn.")
     remedies: frozenset[str] = Field(
         frozenset({"auto"}), description="What a plan may use: auto (the default), all, none, or a list such as int16."
     )
@@ -93,6 +101,11 @@ class Job(SampleOptions):
     @property
     def quantizes_first(self) -> bool:
         return not (self.quantized_model or self.hb_config)
+
+    @property
+    def goal_is_drop(self) -> bool:
+        """Whether --max-drop decides, and not a score of the metric."""
+        return self.goal is None and "recover" not in self.model_fields_set
 
     @property
     def latency_limit(self) -> LatencyLimit | None:

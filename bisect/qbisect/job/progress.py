@@ -34,12 +34,12 @@ class Progress:
         self._asked = 0  # in this stage
         self._expected = self._later = 0  # in this stage, and after it
 
-    def schedule(self, sites: int, samples: int, building: int) -> None:
+    def schedule(self, groups: int, samples: int, building: int) -> None:
         """Expect the work of a job of this size, in inferences."""
         self._stages = {
             MEASURING: 3 * samples + 20,
-            DIAGNOSING: sites + 120,
-            PLANNING: 3 * sites + 9 * samples,
+            DIAGNOSING: groups + 120,
+            PLANNING: 3 * groups + 9 * samples,
             BUILDING: building + 4 * samples,
             REPORTING: 20,
         }

@@ -94,6 +94,16 @@ class Metric:
         scores = self.scores(pooled)
         return np.where(pooled.ruined & np.isfinite(self.broken), np.minimum(scores, 0), scores)
 
+    @property
+    def task(self) -> str:
+        """What the outputs are read as: classifier, detector, segmenter, ctc, embedding, or signal if unknown."""
+        return "signal"
+
+    def drops(self, rows: Rows, counts: np.ndarray) -> np.ndarray:
+        """For each draw of samples, the estimated share of the task's accuracy that is lost, over 0 and up to 1."""
+        pooled = rows.pooled(counts)
+        return np.minimum(10 * 10 ** (-decibels(pooled.signal, pooled.noise).min(axis=1) / 10) + pooled.ruined, 1)
+
     def counted(self, rows: Rows) -> tuple[float, float] | None:
         """How many cases agree, and of how many, if the score is at most that share."""
         return None

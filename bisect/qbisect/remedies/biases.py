@@ -2,21 +2,23 @@
 
 import numpy as np
 
+from qbisect.backends.protocols import Backend
 from qbisect.diagnose.findings import Findings
+from qbisect.model.mixed import exact_values
+from qbisect.model.recipe import Format, Recipe
 from qbisect.remedies.protocol import Remedy
-from qbisect.targets.protocols import Target
-from qbisect.twin.mixed import exact_values
-from qbisect.twin.recipe import Format, Recipe
 from qbisect.wording import tr
 
 
 class Biases(Remedy):
     name, cures = "bias", ("bias_overflow",)
 
-    def repair(self, findings: Findings, target: Target) -> Recipe:
-        twin = findings.meter.twin
-        cut = {w.slot: exact_values(twin, w.slot) for w in twin.weights if w.feeder and target.sets_ranges}
-        return Recipe.of(Format(slot, self.name, span=(float(np.min(v)), float(np.max(v)))) for slot, v in cut.items())
+    def repair(self, findings: Findings, backend: Backend) -> Recipe:
+        quant = findings.evaluator.quant
+        cut = {w.tensor_id: exact_values(quant, w.tensor_id) for w in quant.weights if w.feeder and backend.sets_ranges}
+        return Recipe.of(
+            Format(tensor_id, self.name, span=(float(np.min(v)), float(np.max(v)))) for tensor_id, v in cut.items()
+        )
 
     def done(self) -> str:
         return tr("The plan gives the bias a scale that holds it.")

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from qbisect.measure.meter import Meter
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.model.channels import FIXED, number_channels
+from qbisect.model.layers import find_layers
+from qbisect.model.quant_model import Quantizer, QuantModel
+from qbisect.model.revision import noting, revised
 from qbisect.remedies.refitting import Equalise
-from qbisect.twin.channels import FIXED, number_channels
-from qbisect.twin.layers import find_layers
-from qbisect.twin.revision import noting, revised
-from qbisect.twin.twin import Quantizer, Twin
-from qbisect_workers.fitting.layers import Layer, regridded
+from qbisect_workers.fitting.layers import Layer, rescaled_qparams
 from qbisect_workers.tasks.fits import ChannelSpread
 
 SAMPLES_IN_A_TASK = 8
@@ -20,34 +20,37 @@ UNSEEN = 2  # standard deviations of a Conv's output, which a channel may reach 
 FITTED_NOISE = 0.25  # the part of the weights' rounding noise that is left after a fit
 
 
-def equalised(meter: Meter) -> Twin:
-    twin = meter.twin
-    layers = [layer for layer in find_layers(twin) if layer.window and layer.may_rescale]
-    numbers = {name: each for name, each in number_channels(twin.graph, layers).items() if (each != FIXED).any()}
+def equalised(evaluator: Evaluator) -> QuantModel:
+    quant = evaluator.quant
+    layers = [layer for layer in find_layers(quant) if layer.window and layer.may_rescale]
+    numbers = {name: each for name, each in number_channels(quant.graph, layers).items() if (each != FIXED).any()}
     layers = [layer for layer in layers if layer.input in numbers or layer.output in numbers]
     if not layers:
-        return twin
-    names = {name for layer in layers for name in (layer.input, layer.output)} | twin.by_slot.keys()
-    spreads = channel_spreads(meter, sorted(names & numbers.keys()))
-    gains = _balanced(twin, layers, numbers, spreads, _room(twin, layers, numbers, spreads))
-    constants, grids = {}, {}
+        return quant
+    names = {name for layer in layers for name in (layer.input, layer.output)} | quant.by_id.keys()
+    spreads = channel_spreads(evaluator, sorted(names & numbers.keys()))
+    gains = _balanced(quant, layers, numbers, spreads, _room(quant, layers, numbers, spreads))
+    constants, qparams_by_id = {}, {}
     for layer in layers:
-        before = twin.topology.array(layer.weights)
+        before = quant.topology.array(layer.weights)
         outputs = gains[numbers[layer.output]] if layer.output in numbers else np.ones(len(before))
         after = _by_input(layer, before) / _input_gains(layer, numbers, gains)
         after = after.reshape(len(before), -1) * outputs[:, None]
-        constants[layer.weights], grids[layer.slot] = after.reshape(before.shape), regridded(layer, before, after)
+        constants[layer.weights], qparams_by_id[layer.tensor_id] = (
+            after.reshape(before.shape),
+            rescaled_qparams(layer, before, after),
+        )
         if layer.bias:
-            constants[layer.bias] = twin.topology.array(layer.bias) * outputs
-    scaled = (slot for slot in twin.by_slot if slot in numbers and (gains[numbers[slot]] > 1).any())
-    return noting(revised(twin, constants, grids), Equalise.name, scaled) if (gains > 1).any() else twin
+            constants[layer.bias] = quant.topology.array(layer.bias) * outputs
+    scaled = (tensor_id for tensor_id in quant.by_id if tensor_id in numbers and (gains[numbers[tensor_id]] > 1).any())
+    return noting(revised(quant, constants, qparams_by_id), Equalise.name, scaled) if (gains > 1).any() else quant
 
 
-def channel_spreads(meter: Meter, tensors: Sequence[str]) -> dict[str, np.ndarray]:
-    samples = meter.samples.search
+def channel_spreads(evaluator: Evaluator, tensors: Sequence[str]) -> dict[str, np.ndarray]:
+    samples = evaluator.samples.search
     shares = (samples[first : first + SAMPLES_IN_A_TASK] for first in range(0, len(samples), SAMPLES_IN_A_TASK))
-    found = meter.gate.perform(
-        [ChannelSpread(meter.subject, some, tuple(tensors)) for some in shares], SAMPLES_IN_A_TASK
+    found = evaluator.executor.perform(
+        [ChannelSpread(evaluator.subject, some, tuple(tensors)) for some in shares], SAMPLES_IN_A_TASK
     )
     return {name: np.concatenate([each[name] for each in found]).astype(float) for name in tensors}
 
@@ -57,7 +60,7 @@ def _variance(spread: np.ndarray) -> np.ndarray:
 
 
 def _room(
-    twin: Twin, layers: Sequence[Layer], numbers: Mapping[str, np.ndarray], spreads: Mapping[str, np.ndarray]
+    quant: QuantModel, layers: Sequence[Layer], numbers: Mapping[str, np.ndarray], spreads: Mapping[str, np.ndarray]
 ) -> np.ndarray:
     """For each channel, the gain at which it reaches as far as the widest one that shares a quantizer with it."""
     count = max(each.max() for each in numbers.values()) + 1
@@ -65,16 +68,18 @@ def _room(
     for layer in (layer for layer in layers if layer.output in numbers):
         np.maximum.at(unseen, numbers[layer.output], UNSEEN * np.sqrt(_variance(spreads[layer.output])))
     unseen[FIXED] = 0
-    for family in twin.families:
-        slots = [quantizer.slot for quantizer in family if quantizer.slot in spreads]
-        if not slots:
+    for linked in quant.linked_quantizers:
+        tensor_ids = [quantizer.tensor_id for quantizer in linked if quantizer.tensor_id in spreads]
+        if not tensor_ids:
             continue
         # (samples, 2, channels): how far the values go below zero, and above
-        sides = np.maximum(np.concatenate([spreads[slot][:, :2] for slot in slots], axis=2) * [[-1], [1]], 0)
-        sides = sides.max(axis=1, keepdims=True) if family[0].grid.symmetric else sides
-        channels = np.concatenate([numbers[slot] for slot in slots])
+        sides = np.maximum(
+            np.concatenate([spreads[tensor_id][:, :2] for tensor_id in tensor_ids], axis=2) * [[-1], [1]], 0
+        )
+        sides = sides.max(axis=1, keepdims=True) if linked[0].qparams.symmetric else sides
+        channels = np.concatenate([numbers[tensor_id] for tensor_id in tensor_ids])
         reach = sides.max(axis=0) + sides.std(axis=0)
-        producer = twin.producer(twin.by_slot[slots[0]])
+        producer = quant.producer(quant.by_id[tensor_ids[0]])
         if producer and producer.op_type == "Relu":
             reach[-1] = np.maximum(reach[-1], np.minimum(unseen[channels], reach[-1].max()))
         with np.errstate(all="ignore"):
@@ -85,7 +90,7 @@ def _room(
 
 
 def _balanced(
-    twin: Twin,
+    quant: QuantModel,
     layers: Sequence[Layer],
     numbers: Mapping[str, np.ndarray],
     spreads: Mapping[str, np.ndarray],
@@ -96,11 +101,11 @@ def _balanced(
     for _ in range(ROUNDS):
         own, swelling = np.zeros(len(room)), np.zeros(len(room))
         for layer in (layer for layer in layers if layer.input in numbers):
-            weights, variance = _by_input(layer, twin.topology.array(layer.weights)), _variance(spreads[layer.input])
+            weights, variance = _by_input(layer, quant.topology.array(layer.weights)), _variance(spreads[layer.input])
             powers = np.square(weights, dtype=float).sum(axis=(1, 3)).ravel()
             signal = powers @ variance or 1
-            quantizer = _feeder(twin, layer)
-            np.add.at(own, numbers[layer.input], powers * (quantizer.grid.step if quantizer else 0) ** 2 / signal)
+            quantizer = _feeder(quant, layer)
+            np.add.at(own, numbers[layer.input], powers * (quantizer.qparams.step if quantizer else 0) ** 2 / signal)
             if weights.shape[2] > 1:  # or each output's scale follows its only input
                 steps = np.abs(weights / _input_gains(layer, numbers, gains)).max(axis=(2, 3)) / layer.limits[1]
                 noise = np.repeat(np.square(steps).sum(axis=1), weights.shape[2]) * weights.shape[3] * variance
@@ -110,11 +115,11 @@ def _balanced(
     return gains
 
 
-def _feeder(twin: Twin, layer: Layer) -> Quantizer | None:
+def _feeder(quant: QuantModel, layer: Layer) -> Quantizer | None:
     name = layer.input
-    while name not in twin.by_slot and name in twin.topology.producers:
-        name = twin.topology.producers[name].input[0]
-    return twin.by_slot.get(name)
+    while name not in quant.by_id and name in quant.topology.producers:
+        name = quant.topology.producers[name].input[0]
+    return quant.by_id.get(name)
 
 
 def _by_input(layer: Layer, weights: np.ndarray) -> np.ndarray:

@@ -1,20 +1,20 @@
 """16 bits for an activation, over the range that it has."""
 
+from qbisect.backends.protocols import Backend
 from qbisect.diagnose.findings import Findings
+from qbisect.model.recipe import WIDE, Format, Recipe
 from qbisect.remedies.protocol import Move, Remedy
-from qbisect.targets.protocols import Target
-from qbisect.twin.recipe import WIDE, Format, Recipe
 from qbisect.wording import tr
 
 
 class Int16(Remedy):
     name, cures = "int16", ("rounding", "shared_scale")
 
-    def propose(self, findings: Findings, target: Target) -> list[Move]:
+    def propose(self, findings: Findings, backend: Backend) -> list[Move]:
         moves = []
-        for group in target.groups(findings.meter.twin):
-            slots = (*(quantizer.slot for quantizer in group.quantizers), *group.weights)
-            moves.append(Move(Recipe.of(Format(slot, target.wide, WIDE) for slot in slots), group.cost))
+        for group in backend.int16_options(findings.evaluator.quant):
+            tensor_ids = (*(quantizer.tensor_id for quantizer in group.quantizers), *group.weights)
+            moves.append(Move(Recipe.of(Format(tensor_id, backend.wide, WIDE) for tensor_id in tensor_ids), group.cost))
         return moves
 
     def done(self) -> str:

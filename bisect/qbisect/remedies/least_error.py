@@ -7,45 +7,47 @@ from functools import cached_property
 
 import numpy as np
 
-from qbisect.measure.meter import Meter
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.model.layers import find_layers, may_rescale
+from qbisect.model.quant_model import Quantizer, QuantizerGroup, QuantModel
+from qbisect.model.recipe import WIDE, Span
+from qbisect.model.revision import noting, revised
+from qbisect.model.useful import ALL, possible_range, useful_ranges
 from qbisect.remedies.refitting import Equalise, LeastError
-from qbisect.twin.layers import find_layers, may_rescale
-from qbisect.twin.recipe import WIDE, Span
-from qbisect.twin.revision import noting, revised
-from qbisect.twin.twin import Quantizer, Site, Twin
-from qbisect.twin.useful import ALL, possible_range, useful_ranges
-from qbisect_workers.graph.edits import Grid
+from qbisect_workers.graph.edits import QuantParams
 from qbisect_workers.tasks.fits import Histograms
 
 SAMPLES_IN_A_TASK = 8
 # Ends are powers of this, so that two tensors with the same large values, as around a HardSwish, round them alike.
 LADDER, RUNGS = 2**0.125, 48
 HEADROOM = 2.5  # for values that the samples did not show, where there are steps to spare or such values are likely
-SAME_RANGE = 1.5  # sites that moving ops join get one range if theirs are this close: it saves a rounding
+SAME_RANGE = 1.5  # groups that moving ops join get one range if theirs are this close: it saves a rounding
 
 
 @dataclass(frozen=True, eq=False)
 class Ranges:
-    meter: Meter
-    fixed: Collection[str]  # the slots whose range the target sets itself
+    evaluator: Evaluator
+    fixed: Collection[str]  # the tensor ids whose range the target sets itself
 
-    def twin(self, caution: float) -> Twin:
+    def quant(self, caution: float) -> QuantModel:
         """Clipping counts `caution` times: large values often matter more than their share of the power."""
-        twin, spans = self.meter.twin, {}
+        quant, spans = self.evaluator.quant, {}
         for quantizer in self._quantizers:
-            values, counts = self._histograms[quantizer.slot]
-            roomy = quantizer.grid.bits >= WIDE or self._is_barely_seen(quantizer)
-            spans[quantizer.slot] = (
-                self.wide[quantizer.slot] if roomy else _best(quantizer.grid, values, counts, caution)
+            values, counts = self._histograms[quantizer.tensor_id]
+            roomy = quantizer.qparams.bits >= WIDE or self._is_barely_seen(quantizer)
+            spans[quantizer.tensor_id] = (
+                self.wide[quantizer.tensor_id] if roomy else _best(quantizer.qparams, values, counts, caution)
             )
-        grids: dict[str, Grid] = {}
-        for site in twin.sites:
-            if all(quantizer.slot in spans for quantizer in site.quantizers):
-                new = _in_step(site, spans)
-                grids |= new if all(self._stays_within(q, new[q.slot]) for q in site.quantizers) else {}
-        for family in twin.families:
-            grids |= self._shared([q for q in family if q.slot in grids and q.grid.bits < WIDE], grids)
-        return noting(revised(twin, {}, grids), LeastError.name, grids)
+        qparams_by_id: dict[str, QuantParams] = {}
+        for group in quant.groups:
+            if all(quantizer.tensor_id in spans for quantizer in group.quantizers):
+                new = _in_step(group, spans)
+                qparams_by_id |= new if all(self._stays_within(q, new[q.tensor_id]) for q in group.quantizers) else {}
+        for linked in quant.linked_quantizers:
+            qparams_by_id |= self._shared(
+                [q for q in linked if q.tensor_id in qparams_by_id and q.qparams.bits < WIDE], qparams_by_id
+            )
+        return noting(revised(quant, {}, qparams_by_id), LeastError.name, qparams_by_id)
 
     @cached_property
     def wide(self) -> dict[str, Span]:
@@ -59,75 +61,83 @@ class Ranges:
 
     @cached_property
     def _quantizers(self) -> list[Quantizer]:
-        return [q for q in self._candidates if self._histograms[q.slot][0].any()]
+        return [q for q in self._candidates if self._histograms[q.tensor_id][0].any()]
 
     @cached_property
     def _candidates(self) -> list[Quantizer]:
         """The grid of a model's input is often that of its sensor, and stays. So does one that a repair chose."""
-        twin, moving = self.meter.twin, ("Identity", "Transpose")
-        kept = {*self.fixed, *twin.applied.spans}
-        free = (q for q in twin.quantizers if not (q.constant or q.frozen or q.slot in kept or q.grid.scales[1:]))
-        return [q for q in free if twin.topology.origin(q.slot, moving) in twin.topology.producers] * may_rescale(twin)
+        quant, moving = self.evaluator.quant, ("Identity", "Transpose")
+        kept = {*self.fixed, *quant.applied.spans}
+        free = (
+            q for q in quant.quantizers if not (q.constant or q.frozen or q.tensor_id in kept or q.qparams.scales[1:])
+        )
+        return [
+            q for q in free if quant.topology.origin(q.tensor_id, moving) in quant.topology.producers
+        ] * may_rescale(quant)
 
     @cached_property
     def _unquantized(self) -> list[str]:
-        twin = self.meter.twin
-        outputs = (layer.output for layer in find_layers(twin))
-        readers = {name: twin.topology.users(name, ("Relu", "Clip")) for name in outputs}
-        return [name for name, users in readers.items() if not any(n.output[0] in twin.by_slot for n, _ in users)]
+        quant = self.evaluator.quant
+        outputs = (layer.output for layer in find_layers(quant))
+        readers = {name: quant.topology.users(name, ("Relu", "Clip")) for name in outputs}
+        return [name for name, users in readers.items() if not any(n.output[0] in quant.by_id for n, _ in users)]
 
     @cached_property
     def _useful(self) -> dict[str, Span]:
-        return useful_ranges(self.meter.twin.graph.graph)
+        return useful_ranges(self.evaluator.quant.graph.graph)
 
     def _is_barely_seen(self, quantizer: Quantizer) -> bool:
         """Behind a global pool, a sample shows one value of each channel. Once equalised, any new one may clip."""
-        twin = self.meter.twin
-        pooled = set((twin.topology.shape(quantizer.slot) or ())[2:]) == {1}
-        return pooled and Equalise.name in twin.applied.remedies(quantizer.slot)
+        quant = self.evaluator.quant
+        pooled = set((quant.topology.shape(quantizer.tensor_id) or ())[2:]) == {1}
+        return pooled and Equalise.name in quant.applied.remedies(quantizer.tensor_id)
 
-    def _shared(self, family: Sequence[Quantizer], grids: Mapping[str, Grid]) -> dict[str, Grid]:
+    def _shared(self, linked: Sequence[Quantizer], qparams_by_id: Mapping[str, QuantParams]) -> dict[str, QuantParams]:
         """One grid for as many as are near the widest, then for those near the widest of the rest."""
-        shared: dict[str, Grid] = {}
-        while rest := [quantizer for quantizer in family if quantizer.slot not in shared]:
-            first = max(rest, key=lambda quantizer: grids[quantizer.slot].step)
-            widest = shared[first.slot] = grids[first.slot]
+        shared: dict[str, QuantParams] = {}
+        while rest := [quantizer for quantizer in linked if quantizer.tensor_id not in shared]:
+            first = max(rest, key=lambda quantizer: qparams_by_id[quantizer.tensor_id].step)
+            widest = shared[first.tensor_id] = qparams_by_id[first.tensor_id]
             for quantizer in rest:
-                own = grids[quantizer.slot]
+                own = qparams_by_id[quantizer.tensor_id]
                 room = (SAME_RANGE - 1) * np.ptp(own.bounds)
                 near = own.dtype == widest.dtype and np.abs(np.subtract(own.bounds, widest.bounds)).sum() <= room
                 covered = own.bounds[0] >= widest.bounds[0] - own.step and own.bounds[1] <= widest.bounds[1] + own.step
                 if near and covered and self._stays_within(quantizer, widest):
-                    shared[quantizer.slot] = widest
+                    shared[quantizer.tensor_id] = widest
         return shared
 
-    def _stays_within(self, quantizer: Quantizer, grid: Grid) -> bool:
+    def _stays_within(self, quantizer: Quantizer, qparams: QuantParams) -> bool:
         """Whether a grid reaches no further past the Relu or Clip before it than the old one did."""
-        floor, ceiling = possible_range(self.meter.twin.topology, quantizer.slot)
-        (low, high), (old_low, old_high) = grid.bounds, quantizer.grid.bounds
-        return high <= max(ceiling, old_high) + grid.step / 2 and (old_low < floor or low >= floor - grid.step / 2)
+        floor, ceiling = possible_range(self.evaluator.quant.topology, quantizer.tensor_id)
+        (low, high), (old_low, old_high) = qparams.bounds, quantizer.qparams.bounds
+        return high <= max(ceiling, old_high) + qparams.step / 2 and (
+            old_low < floor or low >= floor - qparams.step / 2
+        )
 
     def _bounds(self, name: str) -> Span:
         """A range may stand for the Relu or Clip before it, so it never grows past that."""
-        (low, high), (floor, ceiling) = self._useful.get(name, ALL), possible_range(self.meter.twin.topology, name)
+        (low, high), (floor, ceiling) = self._useful.get(name, ALL), possible_range(self.evaluator.quant.topology, name)
         return (max(low, floor), min(high, ceiling)) if max(low, floor) < min(high, ceiling) else (floor, ceiling)
 
     @cached_property
     def _histograms(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Values beyond the useful range are moved to its ends."""
-        meter, samples = self.meter, self.meter.samples.search
-        slots = (*(quantizer.slot for quantizer in self._candidates), *self._unquantized)
+        evaluator, samples = self.evaluator, self.evaluator.samples.search
+        tensor_ids = (*(quantizer.tensor_id for quantizer in self._candidates), *self._unquantized)
         shares = (samples[first : first + SAMPLES_IN_A_TASK] for first in range(0, len(samples), SAMPLES_IN_A_TASK))
-        found = meter.gate.perform([Histograms(meter.subject, some, slots) for some in shares], SAMPLES_IN_A_TASK)
+        found = evaluator.executor.perform(
+            [Histograms(evaluator.subject, some, tensor_ids) for some in shares], SAMPLES_IN_A_TASK
+        )
         histograms = {}
-        for name in slots:
+        for name in tensor_ids:
             values, counts = np.concatenate([each[name] for each in found], axis=1)
             values, places = np.unique(np.clip(values, *self._bounds(name)), return_inverse=True)
             histograms[name] = values, np.bincount(places, counts)
         return histograms
 
 
-def _best(grid: Grid, values: np.ndarray, counts: np.ndarray, caution: float) -> Span:
+def _best(qparams: QuantParams, values: np.ndarray, counts: np.ndarray, caution: float) -> Span:
     def side(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the range may end, and the error of clipping there."""
         if (top := values.max()) <= 0:
@@ -135,8 +145,8 @@ def _best(grid: Grid, values: np.ndarray, counts: np.ndarray, caution: float) ->
         ends = np.minimum(LADDER ** (np.ceil(np.log(top) / np.log(LADDER)) - np.arange(RUNGS)), top)
         return ends, caution * np.square(np.maximum(values - ends[:, None], 0)) @ counts
 
-    rounded = counts[values != 0].sum() / 12 / (2**grid.bits - 1) ** 2
-    if grid.symmetric:
+    rounded = counts[values != 0].sum() / 12 / (2**qparams.bits - 1) ** 2
+    if qparams.symmetric:
         ends, clipped = side(np.abs(values))
         end = ends[np.argmin(clipped + rounded * (2 * ends) ** 2)]
         return -end, end
@@ -146,15 +156,19 @@ def _best(grid: Grid, values: np.ndarray, counts: np.ndarray, caution: float) ->
     return -lows[low], highs[high]
 
 
-def _in_step(site: Site, spans: Mapping[str, Span]) -> dict[str, Grid]:
-    """Quantizers that had one grid keep one, and all of a site's steps change by one factor."""
+def _in_step(group: QuantizerGroup, spans: Mapping[str, Span]) -> dict[str, QuantParams]:
+    """Quantizers that had one grid keep one, and all of a group's steps change by one factor."""
     alike = defaultdict(list)
-    for quantizer in site.quantizers:
-        alike[quantizer.grid].append(spans[quantizer.slot])
+    for quantizer in group.quantizers:
+        alike[quantizer.qparams].append(spans[quantizer.tensor_id])
     needed = {
-        grid: grid.holding(min(low for low, _ in own), max(high for _, high in own)) for grid, own in alike.items()
+        qparams: qparams.holding(min(low for low, _ in own), max(high for _, high in own))
+        for qparams, own in alike.items()
     }
-    if not all(0 < grid.step < np.inf for grid in alike):
-        return {quantizer.slot: needed[quantizer.grid] for quantizer in site.quantizers}
+    if not all(0 < qparams.step < np.inf for qparams in alike):
+        return {quantizer.tensor_id: needed[quantizer.qparams] for quantizer in group.quantizers}
     factor = max(new.step / old.step for old, new in needed.items())
-    return {q.slot: replace(needed[q.grid], scales=(float(np.float32(q.grid.step * factor)),)) for q in site.quantizers}
+    return {
+        q.tensor_id: replace(needed[q.qparams], scales=(float(np.float32(q.qparams.step * factor)),))
+        for q in group.quantizers
+    }

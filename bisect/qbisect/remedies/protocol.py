@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from qbisect.backends.protocols import Backend
 from qbisect.diagnose.findings import Findings
-from qbisect.targets.protocols import Target
-from qbisect.twin.recipe import Recipe
+from qbisect.model.recipe import Recipe
 
 NOTICEABLE = 0.002  # share of the quantized model's error, from which something is worth a move
 
@@ -23,11 +23,11 @@ class Remedy(ABC):
     cures: tuple[str, ...] = ()  # causes
     changes_weights = False
 
-    def repair(self, findings: Findings, target: Target) -> Recipe:
-        """What costs nothing and is shown to help. It is applied before the search, which then sees a better twin."""
+    def repair(self, findings: Findings, backend: Backend) -> Recipe:
+        """What costs nothing and is shown to help. It is applied before the search, which then sees a better model."""
         return Recipe()
 
-    def propose(self, findings: Findings, target: Target) -> list[Move]:
+    def propose(self, findings: Findings, backend: Backend) -> list[Move]:
         """What has a price, for the planner to choose from."""
         return []
 

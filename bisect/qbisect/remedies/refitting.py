@@ -1,4 +1,4 @@
-"""The remedies that make a new twin. They cost no int16, and a plan with any of them ships changed weights."""
+"""The remedies that make a new model. They cost no int16, and a plan with any of them ships changed weights."""
 
 from qbisect.remedies.protocol import Remedy
 from qbisect.wording import tr

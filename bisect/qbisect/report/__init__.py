@@ -11,10 +11,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from qbisect import schema, wording
 from qbisect.report import charts, ledger, panels, terms
 from qbisect.report.answer import answer, has_plan, is_proven, plan_in_words
-from qbisect.report.damage import Damage
+from qbisect.report.worst_samples import SampleView
 
 
-def render_report(result: schema.Result, config_name: str, config_text: str, damage: Sequence[Damage] = ()) -> str:
+def render_report(result: schema.Result, config_name: str, config_text: str, views: Sequence[SampleView] = ()) -> str:
     environment = Environment(
         loader=PackageLoader(__name__, "."),
         autoescape=True,
@@ -41,7 +41,7 @@ def render_report(result: schema.Result, config_name: str, config_text: str, dam
             said=answer(result, Path()),  # reports get passed around, so paths are relative to the folder
             plan_in_words=plan_in_words(result) if has_plan(result) else None,
             proven=is_proven(result),
-            damage=damage,
+            views=views,
             config_name=config_name,
             config_text=config_text,
             style=style,

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qbisect import schema
+from qbisect.backends import BACKENDS
 from qbisect.job.output_folder import MIXED
 from qbisect.report import terms
-from qbisect.targets import TARGETS
 from qbisect.wording import MISSING, between, figure, percent, tr
 
 COMPILERS = ("hb_mapper", "hb_compile")  # they quantize the float model again, so no ONNX file is what gets deployed
@@ -125,7 +125,7 @@ def _ship(result: schema.Result) -> Cell:
 
 
 def _file(result: schema.Result, folder: Path) -> Cell:
-    target = TARGETS.get(result.target)
+    backend = BACKENDS.get(result.target)
     if _is_float(result):
         return Cell(_path(folder, MIXED), tr("The float model."))
     if not has_plan(result) or result.verdict == "not_quantization":
@@ -135,27 +135,27 @@ def _file(result: schema.Result, folder: Path) -> Cell:
             return Cell("", tr("The build that you have."))
         given = result.models.quantized
         return Cell(_path(folder, given) if given in result.files else given, tr("The int8 model, unchanged."))
-    is_config = target and (result.target in COMPILERS or MIXED not in result.files)
-    path = _path(folder, target.file if target and is_config else MIXED)
+    is_config = backend and (result.target in COMPILERS or MIXED not in result.files)
+    path = _path(folder, backend.file if backend and is_config else MIXED)
     if result.verdict == "out_of_reach":
         return Cell(path, tr("It holds the plan, but it is not ready to ship."))
     return Cell(path, tr("The config with the plan.") if is_config else tr("The model with the plan."))
 
 
 def _steps(result: schema.Result, folder: Path) -> list[Step]:
-    steps, advice, target = [], [Step(text) for text in result.advice], TARGETS.get(result.target)
+    steps, advice, backend = [], [Step(text) for text in result.advice], BACKENDS.get(result.target)
     if result.verdict == "out_of_reach" and has_plan(result) and not _is_float(result):
         steps.append(Step(tr("Test the plan on your own task: its score may be enough for you.")))
     if (result.verdict == "fixed" or _is_float(result)) and MIXED in result.files and result.target not in COMPILERS:
         steps.append(
             Step(tr("Use {path} in place of {given}.", path=_path(folder, MIXED), given=result.models.quantized))
         )
-    if target and has_plan(result) and target.file in result.files and not _has_empty_config(result):
-        config = _path(folder, target.file)
+    if backend and has_plan(result) and backend.file in result.files and not _has_empty_config(result):
+        config = _path(folder, backend.file)
         if result.target != "hb_mapper":
-            steps.append(Step(target.how_to_apply(config)))
+            steps.append(Step(backend.how_to_apply(config)))
         elif result.hb_config:
-            steps.append(Step(tr("Build the model for the board:"), target.how_to_apply(config)))
+            steps.append(Step(tr("Build the model for the board:"), backend.how_to_apply(config)))
         else:
             steps.append(Step(tr("Merge {path} into your hb_mapper config, and build again.", path=config)))
     if result.verdict == "fixed" and result.target != "cpu":

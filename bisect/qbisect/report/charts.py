@@ -121,8 +121,8 @@ def icicle(trees: dict[str, schema.Window], source: str) -> Markup:
     placed = list(_placed(trees[source], 0.0, 100.0, 0))
     boxes = []
     for window, x, width, depth in placed:
-        sites, share = window.stop - window.start, window.finest_error / total
-        name = window.first if sites == 1 else f"{between(window.first, window.last)} ({sites})"
+        groups, share = window.stop - window.start, window.finest_error / total
+        name = window.first if groups == 1 else f"{between(window.first, window.last)} ({groups})"
         shade = 0.08 + 0.4 * math.sqrt(min(max(share, 0), 1))
         fill = tag("rect", width=100.0, height=100.0, fill_opacity=f"{shade:.2f}")
         tip = f"{percent(share)} {name}"
@@ -144,5 +144,5 @@ def _placed(
 
 
 def _room(window: schema.Window) -> float:
-    """Whole windows are drawn narrower than they are, or a single site in thousands would have no width."""
+    """Whole windows are drawn narrower than they are, or a single group in thousands would have no width."""
     return sum(map(_room, window.children)) or (window.stop - window.start) ** 0.25

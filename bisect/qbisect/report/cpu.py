@@ -1,16 +1,16 @@
-"""A CPU's plan in result.json. It has an override for each layer, as none of the twin's quantizers is left."""
+"""A CPU's plan in result.json. It has an override for each layer, as none of the user's quantizers is left."""
 
 from collections import defaultdict
 
 from qbisect import schema
-from qbisect.plan.cpu import CpuPlan
-from qbisect.plan.plan import Plan
-from qbisect.targets.cpu.choices import UINT8, Choice
-from qbisect.targets.overrides import describe_grid
-from qbisect.twin.recipe import FLOAT
+from qbisect.backends.cpu.choices import UINT8, Choice
+from qbisect.backends.overrides import describe_qparams
+from qbisect.model.recipe import FLOAT
+from qbisect.search.cpu import CpuPlan
+from qbisect.search.plan import Plan
 from qbisect.wording import tr
 from qbisect_workers.graph.cpu_weights import Fit
-from qbisect_workers.graph.edits import Grid
+from qbisect_workers.graph.edits import QuantParams
 
 
 def restated(result: schema.Result, plan: Plan) -> schema.Result:
@@ -33,16 +33,21 @@ def restated(result: schema.Result, plan: Plan) -> schema.Result:
 
 
 def _override(choice: Choice, fit: Fit) -> schema.Override:
-    layer, way = choice.layer, choice.way
-    remedies = ["float" if way is None else "dynamic" if way.dynamic else "static"]
-    remedies += ["smooth"] * bool(way and (way.strength or way.centred))
+    layer, scheme = choice.layer, choice.scheme
+    remedies = ["float" if scheme is None else "dynamic" if scheme.dynamic else "static"]
+    remedies += ["smooth"] * bool(scheme and (scheme.strength or scheme.centred))
     if "scale" in fit:
-        grid = describe_grid(Grid((fit["scale"].item(),), (fit["zero"].item(),), 8, signed=False))
+        qparams = describe_qparams(QuantParams((fit["scale"].item(),), (fit["zero"].item(),), 8, signed=False))
     else:
-        grid = describe_grid(UINT8) | {"bits": 8 if way else FLOAT, "range": (0, 0), "scales": [], "zero_points": []}
+        qparams = describe_qparams(UINT8) | {
+            "bits": 8 if scheme else FLOAT,
+            "range": (0, 0),
+            "scales": [],
+            "zero_points": [],
+        }
     readers = [schema.Reader(node=name, input=0) for name in layer.nodes]
     return schema.Override(
-        node=layer.nodes[0], tensor=layer.input, remedy=remedies[0], remedies=remedies, readers=readers, **grid
+        node=layer.nodes[0], tensor=layer.input, remedy=remedies[0], remedies=remedies, readers=readers, **qparams
     )
 
 

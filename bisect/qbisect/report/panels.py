@@ -8,8 +8,8 @@ from markupsafe import Markup
 from PIL import Image
 
 from qbisect.metrics.boxes import iou
-from qbisect.report.damage import Damage
 from qbisect.report.svg import Axis, polyline, tag
+from qbisect.report.worst_samples import SampleView
 from qbisect.wording import percent, tr
 
 IMAGE_PIXELS = 400 * 400
@@ -31,20 +31,20 @@ def legend(kind: str) -> str:
     }[kind]
 
 
-def is_wide(damage: Damage) -> bool:
-    return damage.kind in ("boxes", "mask") and bool(damage.image and damage.image.width > WIDE * damage.image.height)
+def is_wide(views: SampleView) -> bool:
+    return views.kind in ("boxes", "mask") and bool(views.image and views.image.width > WIDE * views.image.height)
 
 
-def panel(damage: Damage, model: str) -> Markup:
-    return {"boxes": _boxes, "mask": _mask, "classes": _classes, "values": _values}[damage.kind](damage, model)
+def panel(views: SampleView, model: str) -> Markup:
+    return {"boxes": _boxes, "mask": _mask, "classes": _classes, "values": _values}[views.kind](views, model)
 
 
-def picture(damage: Damage) -> Markup:
-    assert damage.image
-    image = damage.image.copy()
+def picture(views: SampleView) -> Markup:
+    assert views.image
+    image = views.image.copy()
     shrink = (IMAGE_PIXELS / image.width / image.height) ** 0.5
     image.thumbnail((image.width * shrink, image.height * shrink))
-    return _img(image, "jpeg", damage.sample)
+    return _img(image, "jpeg", views.sample)
 
 
 def _img(image: Image.Image, form: str, alt: str = "") -> Markup:
@@ -53,8 +53,8 @@ def _img(image: Image.Image, form: str, alt: str = "") -> Markup:
     return Markup('<img src="data:image/{};base64,{}" alt="{}">').format(form, b64encode(file.getvalue()).decode(), alt)
 
 
-def _boxes(damage: Damage, model: str) -> Markup:
-    marks, boxes, expected = [], damage.views[model], damage.views["float"]
+def _boxes(views: SampleView, model: str) -> Markup:
+    marks, boxes, expected = [], views.views[model], views.views["float"]
     same = (iou(boxes[:, :4], expected[:, :4]) >= SAME_BOX_IOU) & (boxes[:, 5:] == expected[:, 5])
     for index, (*corners, score, label) in enumerate(boxes.tolist()):
         left, top, right, bottom = (100 * min(max(share, 0.0), 1.0) for share in corners)
@@ -62,38 +62,38 @@ def _boxes(damage: Damage, model: str) -> Markup:
         marks.append(tag("rect", x=left, y=top, width=max(right - left, 0.0), height=max(bottom - top, 0.0), kind=kind))
         if index < LABELLED_BOXES:
             marks.append(tag("text", f"{label:.0f}: {score:.2f}", x=left, y=top, dx=2, dy=-3 if top > 25 else 11))
-    drawn = tag("div", picture(damage), tag("svg", *marks, aria_hidden="true"), kind="scene")
+    drawn = tag("div", picture(views), tag("svg", *marks, aria_hidden="true"), kind="scene")
     if model == "float":
         return drawn + tag("p", tr("Boxes: {count}", count=len(boxes)))
     missed, extra = (int(np.sum(~same.any(axis=axis))) for axis in (0, 1))
     return drawn + tag("p", tr("Missed: {missed}. Extra: {extra}.", missed=missed, extra=extra))
 
 
-def _mask(damage: Damage, model: str) -> Markup:
-    classes = damage.views[model].astype(int)
-    wrong = classes != damage.views["float"]
+def _mask(views: SampleView, model: str) -> Markup:
+    classes = views.views[model].astype(int)
+    wrong = classes != views.views["float"]
     colours = np.dstack([PALETTE[(classes - 1) % len(PALETTE)], 150 * (classes > 0)])
     colours[wrong] = WRONG
-    drawn = tag("div", picture(damage), _img(Image.fromarray(colours.astype(np.uint8)), "png"), kind="scene")
+    drawn = tag("div", picture(views), _img(Image.fromarray(colours.astype(np.uint8)), "png"), kind="scene")
     return (
         drawn if model == "float" else drawn + tag("p", tr("Pixels that differ: {share}", share=percent(wrong.mean())))
     )
 
 
-def _classes(damage: Damage, model: str) -> Markup:
-    best = damage.views["float"][0, 0]
+def _classes(views: SampleView, model: str) -> Markup:
+    best = views.views["float"][0, 0]
     items = (
         tag("li", tag("mark" if label == best else "span", tr("class {index:.0f}", index=label)), f": {value:.3g}")
-        for label, value in damage.views[model].tolist()
+        for label, value in views.views[model].tolist()
     )
     return tag("ol", *items)
 
 
-def _values(damage: Damage, model: str) -> Markup:
-    up = Axis.around("", np.concatenate(list(damage.views.values())).tolist(), 0.05)
-    across = Axis.around("", [0, len(damage.views[model]) - 1])
+def _values(views: SampleView, model: str) -> Markup:
+    up = Axis.around("", np.concatenate(list(views.views.values())).tolist(), 0.05)
+    across = Axis.around("", [0, len(views.views[model]) - 1])
     lines = (
-        polyline([(across.x(index), up.y(value)) for index, value in enumerate(damage.views[name].tolist())], name)
+        polyline([(across.x(index), up.y(value)) for index, value in enumerate(views.views[name].tolist())], name)
         for name in dict.fromkeys(["float", model])
     )
     return tag("svg", *lines, height=110, kind="values", aria_hidden="true")

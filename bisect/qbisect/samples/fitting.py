@@ -30,8 +30,8 @@ def _arrange(stored: np.ndarray, spec: InputSpec, layout: str | None, where: obj
     raise InputError(f"{where}: shape {list(stored.shape)} does not fit {spec}. {remedy}")
 
 
-def _transpose(array: np.ndarray, source: str, target: str) -> np.ndarray:
-    return array.transpose([source.index(axis) for axis in target]) if array.ndim == 4 else array
+def _transpose(array: np.ndarray, source: str, backend: str) -> np.ndarray:
+    return array.transpose([source.index(axis) for axis in backend]) if array.ndim == 4 else array
 
 
 def _matches(array: np.ndarray, spec: InputSpec) -> bool:

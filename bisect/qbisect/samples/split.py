@@ -31,6 +31,8 @@ class Split:
     distinct: int  # whatever their state
     mask: str | None  # the input that tells the padding
     stream: Stream | None
+    others: tuple[str, ...]  # neither searched nor held out: they calibrate and fit
+    scenes: Mapping[str, int]  # near copies, such as frames of a video, have one number
     masked: tuple[str, ...] = ()  # the inputs that the mask may be for
 
 
@@ -108,7 +110,23 @@ def split_samples(
     always = set(frozenset.intersection(*masks))
     mask = always.pop() if len(always) == 1 else None
     given = sum(map(len, runs))
-    return Split(tuple(search), tuple(held), names, shapes, tuple(notes), given, len(frames or names), mask, stream)
+    others, scenes = (
+        tuple(key for key in names if key not in {*search, *held}),
+        {key: at for at, key in enumerate(names)},
+    )
+    return Split(
+        tuple(search),
+        tuple(held),
+        names,
+        shapes,
+        tuple(notes),
+        given,
+        len(frames or names),
+        mask,
+        stream,
+        others,
+        scenes,
+    )
 
 
 def spaced(samples: Sequence[str], count: int) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import pytest
 
 from models import Net
 from qbisect_workers.fitting.layers import Layer, Window, fit_layer
-from qbisect_workers.graph.edits import Grid
+from qbisect_workers.graph.edits import QuantParams
 from qbisect_workers.runtimes.sessions import OrtSession
 
 ALL = (-np.inf, np.inf)
@@ -22,9 +22,9 @@ class Case:
         self.weights = self.random.normal(size=(8, 8 // groups, 3, 2)).astype("f")
         self.bias, self.mixing = self.random.normal(size=8).astype("f"), self.random.normal(size=(8, 2))
         scales = np.abs(self.weights).max(axis=(1, 2, 3)) / limit
-        grid = Grid(tuple(scales.tolist()), (0,) * 8, 8, True, 0)
+        qparams = QuantParams(tuple(scales.tolist()), (0,) * 8, 8, True, 0)
         window = Window((stride,) * 2, (dilation,) * 2, (pad, 0), groups)
-        self.layer = Layer("slot", "x", "y", "w", "b", grid, (-limit, limit), window, True, ALL, True)
+        self.layer = Layer("slot", "x", "y", "w", "b", qparams, (-limit, limit), window, True, ALL, True)
 
     def sample(self):
         smooth = np.einsum("cs,ns->nc", self.mixing, self.random.normal(size=(2, 2)))[:, :, None, None]
@@ -61,18 +61,18 @@ def test_a_refit_makes_up_for_an_input_that_shrank():
 
 def test_a_quantizer_finds_the_same_scales_and_codes_in_fitted_weights():
     fitted = Case(limit=127).fit(["bias", "rounding", "refit"], lambda x: 0.8 * x)
-    assert np.allclose(np.abs(fitted.weights).max(axis=(1, 2, 3)) / 127, fitted.grid.scales, rtol=1e-5)
-    assert np.allclose(fitted.grid.decode(fitted.grid.encode(fitted.weights)), fitted.weights, rtol=1e-5)
+    assert np.allclose(np.abs(fitted.weights).max(axis=(1, 2, 3)) / 127, fitted.qparams.scales, rtol=1e-5)
+    assert np.allclose(fitted.qparams.decode(fitted.qparams.encode(fitted.weights)), fitted.weights, rtol=1e-5)
 
 
 def test_scales_stay_where_they_must():
     case = Case()
     case.layer = replace(case.layer, may_rescale=False)
-    assert case.fit(["bias", "rounding", "refit"], lambda x: 0.8 * x).grid == case.layer.grid
+    assert case.fit(["bias", "rounding", "refit"], lambda x: 0.8 * x).qparams == case.layer.qparams
 
 
 @pytest.mark.parametrize("value", [0, np.nan])
 def test_an_input_that_says_nothing_leaves_the_nearest_codes(value):
     case = Case()
-    fitted, grid = case.fit(["rounding", "refit"], lambda x: np.full_like(x, value)), case.layer.grid
-    assert np.allclose(fitted.weights, grid.decode(grid.encode(case.weights)))
+    fitted, qparams = case.fit(["rounding", "refit"], lambda x: np.full_like(x, value)), case.layer.qparams
+    assert np.allclose(fitted.weights, qparams.decode(qparams.encode(case.weights)))

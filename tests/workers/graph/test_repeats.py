@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from models import Net
-from qbisect_workers.graph.edits import Clamp, Grid, Quantize, apply_edits
+from qbisect_workers.graph.edits import Clamp, Quantize, QuantParams, apply_edits
 from qbisect_workers.graph.repeats import Repeats
 from qbisect_workers.runtimes.sessions import OrtSession
 
-FIRST = Grid((0.05,), (100,), 8, False)
+FIRST = QuantParams((0.05,), (100,), 8, False)
 
 
 def output_of(model, edits):
@@ -50,6 +50,6 @@ def test_an_edit_between_the_two_or_of_the_number_counts():
     second = net("Mul", number, between)
     repeats = Repeats(net.model(second).graph)
     both = [Quantize(first, FIRST), Quantize(second, replace(FIRST, scales=(0.15,)))]
-    assert len(repeats.without([*both, Quantize(number, Grid((3 / 255,), (0,), 8, False))])) == 2
-    assert len(repeats.without([*both, Quantize(number, Grid((0.7,), (0,), 8, False))])) == 3
+    assert len(repeats.without([*both, Quantize(number, QuantParams((3 / 255,), (0,), 8, False))])) == 2
+    assert len(repeats.without([*both, Quantize(number, QuantParams((0.7,), (0,), 8, False))])) == 3
     assert len(repeats.without([*both, Clamp(between, -0.33, 0.33)])) == 3

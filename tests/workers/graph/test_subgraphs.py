@@ -10,9 +10,9 @@ from onnx import helper
 
 from bodies import SHAPE, branch, loop
 from models import Net
-from qbisect.twin.onnx_files import tidy
-from qbisect.twin.pair import showing
-from qbisect_workers.graph.edits import Grid, Quantize, apply_edits
+from qbisect.model.onnx_files import tidy
+from qbisect.model.pair import showing
+from qbisect_workers.graph.edits import Quantize, QuantParams, apply_edits
 from qbisect_workers.graph.subgraphs import Extractor, declare_inputs
 from qbisect_workers.runtimes.cache import Budgeted
 from qbisect_workers.runtimes.sessions import OrtSession
@@ -66,7 +66,7 @@ def test_a_subgraph_between_any_cut_and_any_outputs_gives_the_whole_models_tenso
 def test_segments_with_edits_give_what_the_whole_edited_model_gives(graph, data):
     model, tensors, sample = graph
     edits = [
-        Quantize(name, Grid((0.37,), (128,), 8, False))
+        Quantize(name, QuantParams((0.37,), (128,), 8, False))
         for name in data.draw(st.sets(st.sampled_from(tensors)).map(sorted))
     ]
     simulator, edited = Simulator(model, {}), onnx.ModelProto()
@@ -84,7 +84,7 @@ def test_a_probe_runs_no_segment_before_its_first_edit():
     simulator = Simulator(net.model(x), {})
     floats = simulator.float_pass({"x": np.ones([1, 8, 4, 4], "f")})
     last_cut = {name: floats[name] for name in simulator.segments[-1].inputs}
-    (output,) = simulator.run(simulator.place([Quantize(x, Grid((0.01,), (0,), 16, True))]), last_cut)
+    (output,) = simulator.run(simulator.place([Quantize(x, QuantParams((0.01,), (0,), 16, True))]), last_cut)
     assert len(simulator.segments) > 4
     np.testing.assert_allclose(output, floats[x], atol=0.005)
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from qbisect_workers.fitting.solve import Rows, corrected, gram, refitted, spread_rounding
-from qbisect_workers.graph.edits import Grid
+from qbisect_workers.graph.edits import QuantParams
 
 Step = Literal["bias", "rounding", "refit"]
 MOST_ROWS, MOST_VALUES = 2**14, 2**23  # of a layer's input, over all samples
@@ -26,12 +26,12 @@ class Window:
 
 @dataclass(frozen=True)
 class Layer:
-    slot: str  # of the weights
+    tensor_id: str  # of the weights
     input: str
     output: str
     weights: str  # this and `bias` are initializers that no other node reads
     bias: str | None
-    grid: Grid  # of the weights: one scale, or one for each output
+    qparams: QuantParams  # of the weights: one scale, or one for each output
     limits: tuple[int, int]  # the lowest and the highest code that they may use
     window: Window | None  # None for a product over the last axis
     outputs_first: bool  # in the weights
@@ -42,7 +42,7 @@ class Layer:
 @dataclass(frozen=True)
 class Fitted:
     weights: np.ndarray  # on the grid
-    grid: Grid
+    qparams: QuantParams
     bias: np.ndarray | None
 
     def constants(self, layer: Layer) -> dict[str, np.ndarray]:
@@ -62,7 +62,7 @@ def fit_layer(
     matrix = stored.reshape(groups, len(stored) // groups, -1).astype(float)
     rows = _rows(layer, stored.shape, pairs)
     if not (rows.x.size and np.isfinite(rows.x).all() and np.isfinite(rows.y).all()):
-        return Fitted(layer.grid.decode(layer.grid.encode(weights)), layer.grid, bias)
+        return Fitted(layer.qparams.decode(layer.qparams.encode(weights)), layer.qparams, bias)
     level = np.zeros(matrix.shape[:2]) if bias is None else bias.reshape(matrix.shape[:2]).astype(float)
     # A bias that may move takes care of the means, so the weights need not.
     moves_bias = bias is not None and "bias" in steps
@@ -71,8 +71,8 @@ def fit_layer(
     products = gram(rows.x) if matrix.shape[2] <= MOST_INPUTS and {*steps} - {"bias"} else None
     if products is not None and "refit" in steps:
         matrix = refitted(rows, matrix, corrected(rows, matrix, level) if moves_bias else level, products)
-    grid = regridded(layer, stored, matrix) if layer.may_rescale else layer.grid
-    scales, zeros = (np.broadcast_to(each, len(stored)).reshape(groups, -1, 1) for each in grid.parameters())
+    qparams = rescaled_qparams(layer, stored, matrix) if layer.may_rescale else layer.qparams
+    scales, zeros = (np.broadcast_to(each, len(stored)).reshape(groups, -1, 1) for each in qparams.parameters())
     low, high = (np.broadcast_to(limit - zeros.astype(int), matrix.shape).astype(float) for limit in layer.limits)
     exact = matrix / np.where(scales > 0, scales, np.inf)
     codes = np.clip(np.round(exact), low, high)
@@ -86,21 +86,21 @@ def fit_layer(
     if bias is not None and moves_bias:
         bias = (corrected(rows, matrix, level) - (matrix * means).sum(axis=2)).reshape(bias.shape).astype(np.float32)
     fitted = matrix.reshape(stored.shape).astype(np.float32)
-    return Fitted(fitted if layer.outputs_first else fitted.T, grid, bias)
+    return Fitted(fitted if layer.outputs_first else fitted.T, qparams, bias)
 
 
-def regridded(layer: Layer, before: np.ndarray, after: np.ndarray) -> Grid:
+def rescaled_qparams(layer: Layer, before: np.ndarray, after: np.ndarray) -> QuantParams:
     """The grid that new weights fill as far as the old ones filled theirs. Both have their outputs first."""
-    grid = layer.grid
-    low, high = (np.maximum(np.abs(limit - np.array(grid.zero_points)), 1) for limit in layer.limits)
+    qparams = layer.qparams
+    low, high = (np.maximum(np.abs(limit - np.array(qparams.zero_points)), 1) for limit in layer.limits)
 
     def reach(weights: np.ndarray) -> np.ndarray:
-        rows = weights.reshape(len(grid.scales), -1).astype(float)
+        rows = weights.reshape(len(qparams.scales), -1).astype(float)
         return np.maximum(rows.max(axis=1) / high, -rows.min(axis=1) / low)
 
     old, new = reach(before), reach(after)
-    scales = np.where(old > 0, grid.scales * new / np.where(old > 0, old, 1), np.maximum(grid.scales, new))
-    return replace(grid, scales=tuple(np.where(new > 0, scales, grid.scales).astype(np.float32).tolist()))
+    scales = np.where(old > 0, qparams.scales * new / np.where(old > 0, old, 1), np.maximum(qparams.scales, new))
+    return replace(qparams, scales=tuple(np.where(new > 0, scales, qparams.scales).astype(np.float32).tolist()))
 
 
 def _rows(layer: Layer, shape: Sequence[int], pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Rows:

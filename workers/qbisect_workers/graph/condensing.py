@@ -85,8 +85,8 @@ class _Condenser:
             case "Mul", [_Affine(shift=0) as x, _Affine(shift=0) as y]:
                 return _Affine(self._add("Mul", [x.base, y.base], inner), x.gain * y.gain)
             case "Clip", [_Affine() as x, 0.0, float(top)] if x.shift and top > 0:
-                gate = self._add("HardSigmoid", [x.base], inner, alpha=x.gain / top, beta=x.shift / top)
-                return _Affine(gate, top)
+                executor = self._add("HardSigmoid", [x.base], inner, alpha=x.gain / top, beta=x.shift / top)
+                return _Affine(executor, top)
         return None
 
     def _operand(self, name: str) -> _Affine | float | None:

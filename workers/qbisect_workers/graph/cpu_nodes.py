@@ -112,8 +112,8 @@ class _Writer:
         return values
 
     def _quantized(self, values: str, name: str, fit: Fit) -> list[str]:
-        grid = [self._constant(name, key, fit[key]) for key in ("scale", "zero")]
-        return [self._add("QuantizeLinear", [values, *grid], f"{name}::codes"), *grid]
+        qparams = [self._constant(name, key, fit[key]) for key in ("scale", "zero")]
+        return [self._add("QuantizeLinear", [values, *qparams], f"{name}::codes"), *qparams]
 
     def _constant(self, owner: str, role: str, values: np.ndarray) -> str:
         self._graph.initializer.append(numpy_helper.from_array(values, f"{owner}::{role}"))

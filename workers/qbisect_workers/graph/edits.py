@@ -23,7 +23,7 @@ def steps_of(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     """The values that a quantizer can hold: (code - zero_point) * scale, for each code of `bits` bits."""
 
     scales: tuple[float, ...]
@@ -73,10 +73,10 @@ class Grid:
         """With only the codes from `low` to `high`, in as few bits as hold those."""
         limits = int(max(low, self.codes[0])), int(min(high, self.codes[1]))
         for bits in range(1, self.bits + 1):
-            grid = replace(self, bits=bits, limits=None)
-            if grid.codes[0] <= limits[0] and limits[1] <= grid.codes[1]:
+            qparams = replace(self, bits=bits, limits=None)
+            if qparams.codes[0] <= limits[0] and limits[1] <= qparams.codes[1]:
                 break
-        return grid if limits == grid.codes else replace(grid, limits=limits)
+        return qparams if limits == qparams.codes else replace(qparams, limits=limits)
 
     def filled(self) -> Self:
         """With all the codes of the type that stores it."""
@@ -119,7 +119,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class ExactGrid(Grid):
+class ExactGrid(QuantParams):
     """Holds every value. Like the two kinds below it has no scale, and encodes a value as the one that it rounds to."""
 
     scales: tuple[float, ...] = ()
@@ -153,12 +153,12 @@ class DynamicGrid(ExactGrid):
     signed: bool = False
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        grid = Grid((), (), 8, False).spanning(values.min(initial=0), values.max(initial=0))
-        return grid.decode(grid.encode(values))
+        qparams = QuantParams((), (), 8, False).spanning(values.min(initial=0), values.max(initial=0))
+        return qparams.decode(qparams.encode(values))
 
 
 @dataclass(frozen=True)
-class HalfGrid(ExactGrid):
+class HalfParams(ExactGrid):
     """float16. A value past its largest becomes infinite."""
 
     LARGEST = 65504.0
@@ -170,7 +170,7 @@ class HalfGrid(ExactGrid):
 @dataclass(frozen=True)
 class Quantize:
     tensor: str
-    grid: Grid
+    qparams: QuantParams
 
 
 @dataclass(frozen=True)
@@ -246,28 +246,30 @@ def _edit_nodes(
             return [helper.make_node("Add", [source, edit.feed], [edit.tensor])]
         case Clamp():
             return clamp(edit.low, edit.high, edit.tensor)
-        case Quantize(grid=DynamicGrid()):
+        case Quantize(qparams=DynamicGrid()):
             parts = [f"{edit.tensor}::{role}" for role in ("codes", "scale", "zero")]
             return [
                 helper.make_node("DynamicQuantizeLinear", [source], parts),
                 helper.make_node("DequantizeLinear", parts, [edit.tensor], domain=CONTRIB),
             ]
-        case Quantize(grid=HalfGrid()):
+        case Quantize(qparams=HalfParams()):
             return [
                 helper.make_node("Cast", [source], [f"{edit.tensor}::codes"], to=onnx.TensorProto.FLOAT16),
                 helper.make_node("Cast", [f"{edit.tensor}::codes"], [edit.tensor], to=onnx.TensorProto.FLOAT),
             ]
-        case Quantize(grid=ExactGrid()):
+        case Quantize(qparams=ExactGrid()):
             return [helper.make_node("Identity", [source], [edit.tensor])]
-        case Quantize(grid=grid):
+        case Quantize(qparams=qparams):
             nodes = []
-            if grid != grid.filled():  # its type does not saturate soon enough
-                nodes = clamp(*grid.bounds, f"{edit.tensor}::clamped")
+            if qparams != qparams.filled():  # its type does not saturate soon enough
+                nodes = clamp(*qparams.bounds, f"{edit.tensor}::clamped")
                 source = nodes[-1].output[0]
-            scale, zero_point = grid.parameters()
+            scale, zero_point = qparams.parameters()
             shared, codes = [constant("scale", scale), constant("zero", zero_point)], f"{edit.tensor}::codes"
             return [
                 *nodes,
-                helper.make_node("QuantizeLinear", [source, *shared], [codes], domain=CONTRIB, axis=grid.axis),
-                helper.make_node("DequantizeLinear", [codes, *shared], [edit.tensor], domain=CONTRIB, axis=grid.axis),
+                helper.make_node("QuantizeLinear", [source, *shared], [codes], domain=CONTRIB, axis=qparams.axis),
+                helper.make_node(
+                    "DequantizeLinear", [codes, *shared], [edit.tensor], domain=CONTRIB, axis=qparams.axis
+                ),
             ]

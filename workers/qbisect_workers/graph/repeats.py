@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from qbisect_workers.graph.edits import Edit, Grid, Quantize
+from qbisect_workers.graph.edits import Edit, Quantize, QuantParams
 
 PICKING_OPS = ("Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 SAME_STEP = 1e-6  # relative: float32's own rounding
@@ -30,15 +30,15 @@ class Repeats:
         return [edit for edit in edits if not self._repeats(edit, by_tensor)]
 
     def _repeats(self, edit: Edit, edits: Mapping[str, Edit]) -> bool:
-        if not (grid := _even_grid(edit)):
+        if not (qparams := _even_qparams(edit)):
             return False
         name, gain = edit.tensor, 1.0
         while step := self._source(name, edits):
             name, gain = step[0], gain * step[1]
             if name in edits:
-                first = _even_grid(edits[name])
-                alike = first and replace(first, scales=grid.scales) == grid
-                return bool(first and alike and math.isclose(first.step * gain, grid.step, rel_tol=SAME_STEP))
+                first = _even_qparams(edits[name])
+                alike = first and replace(first, scales=qparams.scales) == qparams
+                return bool(first and alike and math.isclose(first.step * gain, qparams.step, rel_tol=SAME_STEP))
         return False
 
     def _source(self, name: str, edits: Mapping[str, Edit]) -> tuple[str, float] | None:
@@ -60,10 +60,10 @@ class Repeats:
         number = self._number(node.input[0], edits) if node and node.op_type == "Identity" else self._numbers.get(name)
         if number is None or name not in edits:
             return number
-        grid = _even_grid(edits[name])
-        return grid.decode(grid.encode(np.array(number, np.float32))).item() if grid else None
+        qparams = _even_qparams(edits[name])
+        return qparams.decode(qparams.encode(np.array(number, np.float32))).item() if qparams else None
 
 
-def _even_grid(edit: Edit) -> Grid | None:
+def _even_qparams(edit: Edit) -> QuantParams | None:
     """With one step for the whole tensor."""
-    return edit.grid if isinstance(edit, Quantize) and len(edit.grid.scales) == 1 else None
+    return edit.qparams if isinstance(edit, Quantize) and len(edit.qparams.scales) == 1 else None

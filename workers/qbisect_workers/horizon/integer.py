@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from qbisect_workers.graph.edits import Edit, Grid, apply_edits
+from qbisect_workers.graph.edits import Edit, QuantParams, apply_edits
 from qbisect_workers.graph.subgraphs import Extractor, declare_inputs
 from qbisect_workers.horizon.vendor import VendorProcess, VendorSession
 from qbisect_workers.runtimes.sessions import Arrays, OrtSession, Session
@@ -26,20 +26,20 @@ ROUNDING_STEPS = 1.5  # two honest implementations may round a value to neighbou
 class Anchor:
     integer: str  # its name in the integer model
     tensor: str  # and in the float graph
-    grid: Grid
+    qparams: QuantParams
     channels_last: bool
     coded: bool = True  # a model's outputs are floats in the integer model too
 
     def to_integer(self, values: np.ndarray) -> np.ndarray:
-        values = self.grid.encode(values) if self.coded else values
+        values = self.qparams.encode(values) if self.coded else values
         return values.transpose(0, 2, 3, 1) if self.channels_last else values
 
     def from_integer(self, values: np.ndarray) -> np.ndarray:
         values = values.transpose(0, 3, 1, 2) if self.channels_last else values
-        return self.grid.decode(values) if self.coded else values
+        return self.qparams.decode(values) if self.coded else values
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
-        return self.grid.decode(self.grid.encode(values)) if self.coded else values
+        return self.qparams.decode(self.qparams.encode(values)) if self.coded else values
 
 
 class Units:
@@ -77,7 +77,7 @@ class Units:
             integer, calibrated = self._sessions[name]
             compiled = anchor.from_integer(integer.run(integer_feeds)[anchor.integer])
             offset = compiled - anchor.rounded(calibrated.run(float_feeds)[name])
-            offset[np.abs(offset) < ROUNDING_STEPS * anchor.grid.along(anchor.grid.scales, offset.ndim)] = 0
+            offset[np.abs(offset) < ROUNDING_STEPS * anchor.qparams.along(anchor.qparams.scales, offset.ndim)] = 0
             if offset.any():
                 offsets[name] = offset
         return offsets

@@ -34,7 +34,7 @@ class VendorSession:
 
 
 def _as_taken(array: np.ndarray, value: onnx.ValueInfoProto) -> np.ndarray:
-    """An integer model takes pictures as int8, and maybe in the other layout than its float twin."""
+    """An integer model takes pictures as int8, and maybe in the other layout than its float quantized model."""
     if array.ndim == 4 and array.shape != shape_of(value):
         channels_last = array.transpose(0, 2, 3, 1)
         array = channels_last if channels_last.shape == shape_of(value) else array.transpose(0, 3, 1, 2)

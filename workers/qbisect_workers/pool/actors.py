@@ -39,42 +39,42 @@ class Place:
     """Where a worker runs."""
 
     node: str
-    shelf: str  # unique, so that a shelf made anew is known to be empty
+    blob_cache: str  # unique, so that a blob cache made anew is known to be empty
     has_toolchain: bool
 
 
 class QbisectWorker:
     def __init__(self, job: str, cache_bytes: int, toolchain: str | None) -> None:
         node = ray.get_runtime_context().get_node_id()
-        shelf = _hold_shelf(session_folder() / "qbisect-shelves", f"{job}-{node[:8]}-")
-        self._place = Place(node, str(shelf), node in _toolchain_nodes())
-        self._worker = Worker(shelf, cache_bytes, toolchain)
+        blob_cache = _hold_blob_cache(session_folder() / "qbisect-shelves", f"{job}-{node[:8]}-")
+        self._place = Place(node, str(blob_cache), node in _toolchain_nodes())
+        self._worker = Worker(blob_cache, cache_bytes, toolchain)
 
     def place(self) -> Place:
         return self._place
 
     def receive(self, key: str, offset: int, piece: bytes) -> None:
         try:
-            self._worker.shelf.write(key, offset, piece)
+            self._worker.blob_cache.write(key, offset, piece)
         except FileNotFoundError:
             raise
         except OSError as error:
             raise PoolError(
-                f"{socket.gethostname()} cannot store its inputs in {self._place.shelf}: {error.strerror}. "
+                f"{socket.gethostname()} cannot store its inputs in {self._place.blob_cache}: {error.strerror}. "
                 "Free some disk space there"
             ) from None
 
     def run(self, task: Task) -> tuple[Any, float]:
         start = time.monotonic()
-        with weights.kept_in(self._worker.shelf.folder):
+        with weights.kept_in(self._worker.blob_cache.folder):
             return task.run(self._worker), time.monotonic() - start
 
     def clear(self) -> None:
-        shutil.rmtree(self._place.shelf, ignore_errors=True)
+        shutil.rmtree(self._place.blob_cache, ignore_errors=True)
 
 
 @dataclass(eq=False)
-class Seat:
+class WorkerSlot:
     """One share of the pool, and the actor that now fills it."""
 
     wanted_node: str
@@ -89,27 +89,27 @@ class Pool:
         self._catalog = catalog
         self._actors = ray.remote(QbisectWorker)
         self._arguments = (uuid.uuid4().hex[:12], cache_bytes, toolchain)
-        self._delivered: dict[str, set[str]] = defaultdict(set)  # by shelf
-        self._idle: dict[Seat, Place] = {}
-        self._busy: dict[ray.ObjectRef, tuple[Seat, int | None]] = {}  # None: it is asked for its place
-        self._seats = _seats(size)
-        for seat in self._seats:
-            self._fill(seat)
+        self._delivered: dict[str, set[str]] = defaultdict(set)  # by blob cache
+        self._idle: dict[WorkerSlot, Place] = {}
+        self._busy: dict[ray.ObjectRef, tuple[WorkerSlot, int | None]] = {}  # None: it is asked for its place
+        self._worker_slots = _worker_slots(size)
+        for worker_slot in self._worker_slots:
+            self._fill(worker_slot)
 
     @property
     def size(self) -> int:
-        return len(self._seats)
+        return len(self._worker_slots)
 
     @property
     def has_toolchain(self) -> bool:
-        return any(seat.wants_toolchain for seat in self._seats)
+        return any(worker_slot.wants_toolchain for worker_slot in self._worker_slots)
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Done]:
         """Results in the order in which they finish."""
-        for reference, (seat, index) in list(self._busy.items()):
+        for reference, (worker_slot, index) in list(self._busy.items()):
             if index is not None:  # from a call that was abandoned: its result must not pass for one of these
                 del self._busy[reference]
-                self._call(seat)
+                self._call(worker_slot)
         if tasks:
             LOG.info("Tasks: %s", kinds_of(tasks))
         waiting, attempts, left = deque(range(len(tasks))), Counter[int](), len(tasks)
@@ -122,55 +122,55 @@ class Pool:
             elif time.monotonic() > last_hope + TOOLCHAIN_WAIT_S:
                 raise PoolError(f"The cluster has lost its last node with the resource {RESOURCE}. Start one")
             for reference in ready:
-                seat, index = self._busy.pop(reference)
+                worker_slot, index = self._busy.pop(reference)
                 try:
                     answer = ray.get(reference)
                 except RayError as error:
                     if index is not None:
                         attempts[index] += 1
                         waiting.appendleft(index)
-                    self._replace(seat, error, 0 if index is None else attempts[index])
+                    self._replace(worker_slot, error, 0 if index is None else attempts[index])
                     continue
                 if index is None:
-                    seat.place = self._idle[seat] = answer
+                    worker_slot.place = self._idle[worker_slot] = answer
                     continue
-                assert seat.place
-                done = Done(index, answer[0], seat.place.node, answer[1])
-                self._idle[seat], seat.failures, left = seat.place, 0, left - 1
+                assert worker_slot.place
+                done = Done(index, answer[0], worker_slot.place.node, answer[1])
+                self._idle[worker_slot], worker_slot.failures, left = worker_slot.place, 0, left - 1
                 self._dispatch(tasks, waiting)
                 yield done
 
     def close(self) -> None:
-        """A shelf whose workers are all too busy to clear it is left to the node's next job."""
-        clearing = [seat.actor.clear.remote() for seat in self._seats if seat.place]
+        """A blob cache whose workers are all too busy to clear it is left to the node's next job."""
+        clearing = [worker_slot.actor.clear.remote() for worker_slot in self._worker_slots if worker_slot.place]
         with suppress(RayError):
             ray.wait(clearing, num_returns=len(clearing), timeout=CLEAR_WAIT_S)
-        for seat in self._seats:
-            ray.kill(seat.actor)
+        for worker_slot in self._worker_slots:
+            ray.kill(worker_slot.actor)
 
-    def _fill(self, seat: Seat) -> None:
+    def _fill(self, worker_slot: WorkerSlot) -> None:
         actor = self._actors.options(
             num_cpus=CPU_SHARE,
-            resources={RESOURCE: TOOLCHAIN_SHARE} if seat.wants_toolchain else {},
-            scheduling_strategy=NodeAffinitySchedulingStrategy(seat.wanted_node, soft=True),
+            resources={RESOURCE: TOOLCHAIN_SHARE} if worker_slot.wants_toolchain else {},
+            scheduling_strategy=NodeAffinitySchedulingStrategy(worker_slot.wanted_node, soft=True),
         )
-        seat.actor, seat.place = actor.remote(*self._arguments), None
-        self._call(seat)
+        worker_slot.actor, worker_slot.place = actor.remote(*self._arguments), None
+        self._call(worker_slot)
 
-    def _call(self, seat: Seat) -> None:
-        """The seat gets work once its actor has answered."""
-        self._busy[seat.actor.place.remote()] = (seat, None)
+    def _call(self, worker_slot: WorkerSlot) -> None:
+        """The worker slot gets work once its actor has answered."""
+        self._busy[worker_slot.actor.place.remote()] = (worker_slot, None)
 
-    def _replace(self, seat: Seat, error: RayError, task_attempts: int) -> None:
+    def _replace(self, worker_slot: WorkerSlot, error: RayError, task_attempts: int) -> None:
         """Raises the error of a task that failed by itself, and one for a loss that keeps coming back."""
-        if isinstance(error, RayTaskError) and not _is_loss(error.cause, seat):
-            self._call(seat)
+        if isinstance(error, RayTaskError) and not _is_loss(error.cause, worker_slot):
+            self._call(worker_slot)
             raise error.cause from error
         LOG.info("A worker was lost: %s", error)
-        seat.failures += 1
-        ray.kill(seat.actor)
-        self._fill(seat)
-        if max(seat.failures, task_attempts) >= MOST_ATTEMPTS:
+        worker_slot.failures += 1
+        ray.kill(worker_slot.actor)
+        self._fill(worker_slot)
+        if max(worker_slot.failures, task_attempts) >= MOST_ATTEMPTS:
             raise PoolError("Workers keep dying. If memory is short, lower --workers or --cache-mib") from error
         # Others may have gone with it, and a task would use up its attempts on them.
         while self._idle:
@@ -178,39 +178,39 @@ class Pool:
 
     def _is_stranded(self) -> bool:
         """Nothing runs, and what is left waits for a node of a kind that the cluster no longer has."""
-        starting = [seat.wants_toolchain and index is None for seat, index in self._busy.values()]
+        starting = [worker_slot.wants_toolchain and index is None for worker_slot, index in self._busy.values()]
         running = [index is not None for _, index in self._busy.values()]
         return any(starting) and not any(running) and not _toolchain_nodes()
 
     def _dispatch(self, tasks: Sequence[Task], waiting: deque[int]) -> None:
-        for seat, place in list(self._idle.items()):
+        for worker_slot, place in list(self._idle.items()):
             index = next((i for i in waiting if place.has_toolchain or not tasks[i].needs_toolchain), None)
             if index is None:
                 continue
-            del self._idle[seat]
+            del self._idle[worker_slot]
             try:
-                self._deliver(seat, self._delivered[place.shelf], tasks[index].blobs)
+                self._deliver(worker_slot, self._delivered[place.blob_cache], tasks[index].blobs)
             except RayError as error:
-                self._replace(seat, error, 0)
+                self._replace(worker_slot, error, 0)
                 return
             waiting.remove(index)
-            self._busy[seat.actor.run.remote(tasks[index])] = (seat, index)
+            self._busy[worker_slot.actor.run.remote(tasks[index])] = (worker_slot, index)
 
-    def _deliver(self, seat: Seat, delivered: set[str], blobs: Sequence[str]) -> None:
+    def _deliver(self, worker_slot: WorkerSlot, delivered: set[str], blobs: Sequence[str]) -> None:
         for key in blobs:
             if key not in delivered:
                 content = self._catalog.read(key)
                 if not key.startswith(weights.PREFIX):
-                    self._deliver(seat, delivered, weights.keys_in(content))
+                    self._deliver(worker_slot, delivered, weights.keys_in(content))
                 for offset in range(0, max(len(content), 1), PIECE_BYTES):
-                    ray.get(seat.actor.receive.remote(key, offset, content[offset : offset + PIECE_BYTES]))
+                    ray.get(worker_slot.actor.receive.remote(key, offset, content[offset : offset + PIECE_BYTES]))
                 delivered.add(key)
 
 
-def _is_loss(cause: BaseException, seat: Seat) -> bool:
+def _is_loss(cause: BaseException, worker_slot: WorkerSlot) -> bool:
     """A worker can outlive its node's files by a moment."""
-    shelf = seat.place.shelf if seat.place else None
-    return isinstance(cause, RayError) or (isinstance(cause, FileNotFoundError) and f"{shelf}/" in str(cause))
+    blob_cache = worker_slot.place.blob_cache if worker_slot.place else None
+    return isinstance(cause, RayError) or (isinstance(cause, FileNotFoundError) and f"{blob_cache}/" in str(cause))
 
 
 def own_node() -> dict[str, Any]:
@@ -227,22 +227,22 @@ def _toolchain_nodes() -> set[str]:
     return {node["NodeID"] for node in ray.nodes() if node["Alive"] and RESOURCE in node["Resources"]}
 
 
-def _seats(size: int | None) -> list[Seat]:
-    """A seat for each CPU, dealt over the nodes in turn; those with the toolchain come first."""
+def _worker_slots(size: int | None) -> list[WorkerSlot]:
+    """A worker slot for each CPU, dealt over the nodes in turn; those with the toolchain come first."""
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: RESOURCE not in node["Resources"])
     by_node = [[node] * int(node["Resources"].get("CPU", 0)) for node in nodes]
     # A cluster that scales from zero has no CPU yet. Asking for one on any node makes it grow.
     places = [node for node in chain.from_iterable(zip_longest(*by_node)) if node] or nodes[:1]
     chosen = islice(cycle(places), size or len(places))
-    return [Seat(node["NodeID"], RESOURCE in node["Resources"]) for node in chosen]
+    return [WorkerSlot(node["NodeID"], RESOURCE in node["Resources"]) for node in chosen]
 
 
-def _hold_shelf(shelves: Path, prefix: str) -> Path:
-    """The job's shelf on this node, locked for as long as this process lives. Shelves of dead jobs are removed."""
+def _hold_blob_cache(shelves: Path, prefix: str) -> Path:
+    """The job's blob cache on this node, locked for as long as this process lives. Shelves of dead jobs are removed."""
     shelves.mkdir(mode=0o700, exist_ok=True)
     with FileLock(shelves.with_suffix(".lock")):
         own = next(shelves.glob(f"{prefix}*"), None) or Path(tempfile.mkdtemp(prefix=prefix, dir=shelves))
         hold(own)
-        for shelf in shelves.iterdir():
-            remove_unless_held(shelf)
+        for blob_cache in shelves.iterdir():
+            remove_unless_held(blob_cache)
     return own

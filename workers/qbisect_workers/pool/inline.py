@@ -15,9 +15,9 @@ LOG = logging.getLogger(__name__)
 class InlinePool:
     size = 1
 
-    def __init__(self, catalog: Blobs, shelf: Path, cache_bytes: int, toolchain: str | None, has_toolchain: bool):
+    def __init__(self, catalog: Blobs, blob_cache: Path, cache_bytes: int, toolchain: str | None, has_toolchain: bool):
         self.has_toolchain = has_toolchain
-        self.catalog, self.worker = catalog, Worker(shelf, cache_bytes, toolchain)
+        self.catalog, self.worker = catalog, Worker(blob_cache, cache_bytes, toolchain)
         self._delivered: set[str] = set()
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Done]:
@@ -26,12 +26,12 @@ class InlinePool:
         for index, task in enumerate(tasks):
             try:
                 for key in set(task.blobs) - self._delivered:
-                    self.worker.shelf.write(key, 0, self.catalog.read(key))
+                    self.worker.blob_cache.write(key, 0, self.catalog.read(key))
                     self._delivered.add(key)
                 start = time.monotonic()
                 result = task.run(self.worker)
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    raise disk_full(self.worker.shelf.folder.parent) from error
+                    raise disk_full(self.worker.blob_cache.folder.parent) from error
                 raise
             yield Done(index, result, "local", time.monotonic() - start)

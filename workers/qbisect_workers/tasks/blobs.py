@@ -53,7 +53,7 @@ class Catalog:
         return self._recent.get(key, self._readers[key], len)
 
 
-class Shelf:
+class BlobCache:
     """A node's side: a folder that its workers share."""
 
     def __init__(self, folder: Path) -> None:

@@ -19,8 +19,10 @@ class Compile:
         return tuple(blob for _, blob in self.files)
 
     def run(self, worker: Worker) -> Arrays:
-        shelf = worker.shelf.folder
-        results = worker.toolchain.build({place: shelf / blob for place, blob in self.files}, shelf, self.every_stage)
+        blob_cache = worker.blob_cache.folder
+        results = worker.toolchain.build(
+            {place: blob_cache / blob for place, blob in self.files}, blob_cache, self.every_stage
+        )
         return {name: np.frombuffer(content, np.uint8) for name, content in results.items()}
 
 

@@ -38,7 +38,9 @@ class ChannelMoments(Survey):
 class Int8Alone:
     """The float graph with the error of one layer in int8, as this CPU's kernels compute it."""
 
-    subject: Subject  # the user's float model. A twin's graph may have lost its layers to a quantizer's rewrites.
+    subject: (
+        Subject  # the user's float model. A quantized model's graph may have lost its layers to a quantizer's rewrites.
+    )
     layer: Layer
     fit: str  # a blob, without the weights
     inputs: tuple[str, ...]  # of all layers, so that one float pass serves all such probes
@@ -73,7 +75,7 @@ class Int8Alone:
 
 
 @dataclass(frozen=True)
-class SpreadRounding:
+class Gptq:
     """The fits of some layers, with weights whose rounding errors make up for each other. Keys begin with an index."""
 
     subject: Subject

@@ -74,5 +74,5 @@ class Fit(OnSamples):
         samples = [worker.arrays(sample) for sample in self.samples]
         found: Arrays = {}
         for layer, fitted in fit_model(extractor, self.edits, swaps, self.layers, self.steps, samples):
-            found |= fitted.constants(layer) | {layer.output: np.array(fitted.grid.scales)}
+            found |= fitted.constants(layer) | {layer.output: np.array(fitted.qparams.scales)}
         return found

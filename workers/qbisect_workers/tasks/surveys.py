@@ -94,12 +94,15 @@ class Drift(Survey):
 
     def run(self, worker: Worker) -> Arrays:
         simulator, sample = worker.simulator(self.subject), worker.arrays(self.sample)
-        grids = {edit.tensor: edit.grid for edit in self.edits if isinstance(edit, Quantize)}
-        floats, edited = simulator.trace({}, sample, grids), simulator.trace(simulator.place(self.edits), sample, grids)
+        qparams_by_id = {edit.tensor: edit.qparams for edit in self.edits if isinstance(edit, Quantize)}
+        floats, edited = (
+            simulator.trace({}, sample, qparams_by_id),
+            simulator.trace(simulator.place(self.edits), sample, qparams_by_id),
+        )
         found = {}
         for exact, noisy in zip(floats, edited, strict=True):
             for name, values in exact.items():
-                own = grids[name].decode(grids[name].encode(values)) - values
+                own = qparams_by_id[name].decode(qparams_by_id[name].encode(values)) - values
                 reached = noisy[name] - values if noisy[name].shape == values.shape else values
                 found[name] = np.array([power(values), power(own), power(reached)])
         return found

@@ -17,7 +17,7 @@ SURE = 4.0  # standard errors
 
 
 @dataclass(frozen=True)
-class Race:
+class Benchmark:
     """Seconds of this thread's CPU time: a row for each round, and a column for each model.
 
     The models take turns on each sample, so that a busy machine slows them alike.

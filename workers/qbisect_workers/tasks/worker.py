@@ -14,7 +14,7 @@ from qbisect_workers.horizon.vendor import VendorProcess
 from qbisect_workers.runtimes.cache import Budgeted
 from qbisect_workers.runtimes.sessions import Arrays, Session
 from qbisect_workers.runtimes.simulator import Simulator
-from qbisect_workers.tasks.blobs import Shelf, unpack
+from qbisect_workers.tasks.blobs import BlobCache, unpack
 
 OPEN_MODELS = 3
 MODEL_BYTES = 2**25  # a larger model counts as several
@@ -41,8 +41,8 @@ class Task(Protocol):
 
 
 class Worker:
-    def __init__(self, shelf: Path, cache_bytes: int, toolchain: str | None) -> None:
-        self.shelf = Shelf(shelf)
+    def __init__(self, blob_cache: Path, cache_bytes: int, toolchain: str | None) -> None:
+        self.blob_cache = BlobCache(blob_cache)
         self._toolchain = toolchain
         self._simulators = Budgeted[Simulator](2)
         self._activations = Budgeted[Arrays](cache_bytes)
@@ -57,10 +57,10 @@ class Worker:
         return VendorProcess(self.toolchain)
 
     def model(self, blob: str) -> onnx.ModelProto:
-        return onnx.load_from_string(self.shelf.read(blob))
+        return onnx.load_from_string(self.blob_cache.read(blob))
 
     def arrays(self, blob: str) -> Arrays:
-        return unpack(self.shelf.read(blob))
+        return unpack(self.blob_cache.read(blob))
 
     def swaps(self, subject: Subject) -> Stored:
         return Stored.from_brief(self.arrays(subject.swaps))

@@ -1,0 +1,64 @@
+"""The encodings file of AIMET, which Qualcomm's QAIRT converter takes as --quantization_overrides."""
+
+import json
+from typing import Any
+
+from qbisect import schema
+from qbisect.backends import ort_file
+from qbisect.backends.ort import Ort
+from qbisect.errors import InputError
+from qbisect.model.recipe import FLOAT
+from qbisect.wording import tr
+
+WRITTEN = {*ort_file.EXPRESSED, "float"}
+
+
+class Aimet(Ort):
+    file, as_written = "encodings.json", True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def config(self, plan: schema.Prescription) -> str:
+        """Every activation keeps its range, so that the plan is what was measured. Weights are left to the tool."""
+        if not all(layer.scales for layer in plan.layers):
+            raise InputError(f"--target {self.name}: the model has no fixed ranges to write. Ship mixed.onnx.")
+        changed = {override.tensor: override for override in plan.overrides if ort_file.remedies_of(override) & WRITTEN}
+        # To AIMET, a constant that is no weight is an activation.
+        given = (layer for layer in plan.layers if layer.tensor in changed or not layer.constant)
+        activations = {each.tensor: each for each in (*given, *plan.ranges)}
+        encodings = {
+            "version": "1.0.0",
+            "activation_encodings": [_encoding(changed.get(name, layer)) for name, layer in activations.items()],
+            "param_encodings": [_encoding(override) for name, override in changed.items() if name not in activations],
+        }
+        return json.dumps(encodings, indent=2) + "\n"
+
+    def omits(self, plan: schema.Prescription) -> list[schema.Override]:
+        return [
+            override
+            for override in plan.overrides
+            if not ort_file.remedies_of(override) <= {*ort_file.EXPRESSED, "unfuse"}
+        ]
+
+    def how_to_apply(self, path: str) -> str:
+        return tr(
+            "Load {path} with AIMET's load_encodings_to_sim(strict=False, disable_missing_quantizers=False), "
+            "or give it to qairt-converter as --quantization_overrides.",
+            path=path,
+        )
+
+
+def _encoding(quantizer: schema.Tensor) -> dict[str, Any]:
+    if quantizer.bits == FLOAT:  # AIMET loads no float32
+        return {"name": quantizer.tensor, "dtype": "FLOAT", "bw": 16, "enc_type": "PER_TENSOR"}
+    lowest = -(2 ** (quantizer.bits - 1)) if quantizer.signed else 0
+    return {
+        "name": quantizer.tensor,
+        "dtype": "INT",
+        "bw": quantizer.bits,
+        "is_sym": quantizer.symmetric,
+        "enc_type": "PER_TENSOR" if quantizer.axis is None else "PER_CHANNEL",
+        "scale": quantizer.scales,
+        "offset": [lowest - zero_point for zero_point in quantizer.zero_points],
+    }

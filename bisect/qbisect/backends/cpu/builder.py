@@ -1,0 +1,118 @@
+"""From a float model and its samples to the rungs of a ladder, and from a rung to a model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, groupby
+
+import numpy as np
+
+from qbisect.backends.cpu.choices import Choice, Rung, choices_for, fit_of, ladder
+from qbisect.backends.cpu.schemes import Moments
+from qbisect.backends.cpu.source import Source
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.samples.split import spaced
+from qbisect_workers.fitting.layers import MOST_INPUTS
+from qbisect_workers.graph.cpu_layers import Layer, find_layers, linear_maps
+from qbisect_workers.graph.cpu_weights import Fit, with_weights
+from qbisect_workers.tasks.blobs import pack
+from qbisect_workers.tasks.cpu import ChannelMoments, Gptq, Int8Alone
+from qbisect_workers.tasks.probes import Probe, Whole
+from qbisect_workers.tasks.worker import Subject
+
+PROBED = 8  # samples
+GRAM_VALUES = 2**25  # that one task may hold
+
+
+@dataclass(frozen=True, eq=False)
+class Builder:
+    evaluator: Evaluator
+    reference: Probe  # the user's float model
+    source: Source
+    fitted: bool  # whether it may smooth the inputs, spread the weights' rounding errors and correct the biases
+    _spread_fits: dict[Choice, Fit] = field(default_factory=dict)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """Not those behind the tensors that are compared, as nothing would measure their error."""
+        return [layer for layer in find_layers(self.source.model.graph) if self.source.compared >= {*layer.nodes}]
+
+    @property
+    def most_saving(self) -> float:
+        return sum(each[0].saving for each in self._choices)
+
+    @cached_property
+    def rungs(self) -> list[Rung]:
+        fastest = [each[0] for each in self._choices if each[0].scheme]
+        inputs = tuple(choice.layer.input for choice in fastest)
+        probes = [Int8Alone(self._subject, choice.layer, self._blob(choice), inputs) for choice in fastest]
+        rows = self.evaluator.rows(probes, spaced(self.evaluator.samples.search, PROBED), self.reference)
+        losses = (float(self.evaluator.metric.loss(each).sum()) for each in rows)
+        return ladder(self._choices, {choice.layer: loss for choice, loss in zip(fastest, losses, strict=True)})
+
+    def fits(self, rung: Rung, quick: bool = False) -> dict[Layer, Fit]:
+        """`quick` rounds each weight to the nearest code. The nodes are the same, and so is their time."""
+        chosen, known = [choice for choice in rung if choice.scheme], {} if quick else self._spread_fits
+        if self.fitted and not quick and (new := [c for c in chosen if c not in known and self._can_spread(c.layer)]):
+            self._spread(new)
+        graph = self.source.model.graph
+        return {c.layer: known.get(c) or with_weights(self._fit(c), linear_maps(graph, c.layer)) for c in chosen}
+
+    def probe(self, rung: Rung, quick: bool = False) -> Whole:
+        """The model is made again when a worker needs it, so that many of them do not fill the memory."""
+        blob = self.evaluator.catalog.add_lazily(lambda: self.source.measured(self.fits(rung, quick)))
+        return Whole(blob, self.source.outputs, as_written=False)
+
+    @cached_property
+    def _choices(self) -> list[list[Choice]]:
+        return [choices_for(layer, *self._facts(layer), self.fitted) for layer in self.layers]
+
+    @cached_property
+    def _subject(self) -> Subject:
+        return Subject(
+            self.evaluator.catalog.add_lazily(lambda: self.source.measured({})), self.evaluator.catalog.add(pack({}))
+        )
+
+    @cached_property
+    def _moments(self) -> dict[tuple[str, int], Moments]:
+        tensors = tuple(dict.fromkeys(each for layer in self.layers for each in _watched(layer)))
+        surveys = self.evaluator.executor.perform(
+            [ChannelMoments(self._subject, s, tensors) for s in self.evaluator.samples.search]
+        )
+        return {(name, axis): Moments(*np.stack([s[f"{axis} {name}"] for s in surveys], 1)) for name, axis in tensors}
+
+    def _facts(self, layer: Layer) -> tuple[np.ndarray, list[Moments]]:
+        weights = np.hstack([matrix for matrix, _ in linear_maps(self.source.model.graph, layer)])
+        return weights, [self._moments[each] for each in _watched(layer)]
+
+    def _fit(self, choice: Choice) -> Fit:
+        return fit_of(choice, *self._facts(choice.layer), self.fitted)
+
+    def _blob(self, choice: Choice) -> str:
+        return self.evaluator.catalog.add(pack(self._fit(choice)))
+
+    def _channels(self, layer: Layer) -> int:
+        return self._moments[layer.input, layer.axis].lows.shape[1]
+
+    def _can_spread(self, layer: Layer) -> bool:
+        """Not a Conv whose kernel is larger than 1 by 1."""
+        return len(self._facts(layer)[0]) == self._channels(layer) <= MOST_INPUTS
+
+    def _spread(self, choices: Sequence[Choice]) -> None:
+        """Each task runs the float model on all samples, so there are as few as memory and the workers allow."""
+        ends = list(accumulate(self._channels(choice.layer) ** 2 for choice in choices))
+        most = min(GRAM_VALUES, math.ceil(ends[-1] / self.evaluator.executor.pool.size))
+        runs = groupby(zip(choices, ends, strict=True), lambda pair: (pair[1] - 1) // most)
+        groups = [[choice for choice, _ in run] for _, run in runs]
+        samples = self.evaluator.samples.search
+        tasks = [Gptq(self._subject, samples, tuple((c.layer, self._blob(c)) for c in g)) for g in groups]
+        for group, arrays in zip(groups, self.evaluator.executor.perform(tasks, len(samples)), strict=True):
+            for index, choice in enumerate(group):
+                own = {key.partition(":")[2]: values for key, values in arrays.items() if key.startswith(f"{index}:")}
+                self._spread_fits[choice] = own
+
+
+def _watched(layer: Layer) -> list[tuple[str, int]]:
+    """The tensors whose ranges a layer needs, each with the axis of its channels."""
+    return [(name, layer.axis) for name in (layer.input, *layer.outputs[: layer.conv])]

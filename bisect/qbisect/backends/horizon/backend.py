@@ -1,0 +1,259 @@
+"""D-Robotics' targets: hb_mapper for the RDK X5 and X3, and hb_compile for the S100 and J6."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from qbisect import schema
+from qbisect.backends.horizon.build import Build, caffe_as_onnx, find_build
+from qbisect.backends.horizon.calibration import as_chosen
+from qbisect.backends.horizon.chips import BY_MARCH, S100, X5, Chip
+from qbisect.backends.horizon.compiler import Compiler
+from qbisect.backends.horizon.config import CALIBRATION, MODEL, changed, merged
+from qbisect.backends.horizon.pinning import (
+    SATURATING,
+    dense_convs,
+    feeds_an_output,
+    pinned_config,
+    pinned_model,
+)
+from qbisect.backends.horizon.restructuring import COPY, PINNED, gated_convs, plain, with_gates_apart
+from qbisect.backends.horizon.rewriting import REMAINDER, REWRITTEN_MODEL, SUM, Rewrite, Rewriter, name_nodes_as
+from qbisect.backends.horizon.rules import Rules
+from qbisect.backends.protocols import Int16Option, SplitGate, Toolchain
+from qbisect.backends.qdq import QdqBackend
+from qbisect.backends.simulation import Simulation
+from qbisect.errors import InputError, listing
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.job.options import Job
+from qbisect.job.output_folder import FITTED
+from qbisect.job.yaml_files import round_trip
+from qbisect.model.onnx_files import load_model
+from qbisect.model.pair import Pair
+from qbisect.model.quant_model import Quantizer, QuantModel, Weight
+from qbisect.model.recipe import WIDE, Recipe
+from qbisect.wording import tr
+from qbisect_workers.horizon.toolchain import find_hb_mapper
+
+REMOVING = ("remove_node_type", "remove_node_name")  # the user's code may then read the integers of an output
+LEAST_COST = 4096  # of any further step on the BPU, however small its tensor
+
+
+class HbCompile(QdqBackend):
+    name, file = "hb_compile", "quant_config.json"
+
+    def int16_options(self, quant: QuantModel) -> list[Int16Option]:
+        return Rules(S100, quant).int16_options()
+
+    def config(self, plan: schema.Prescription) -> str:
+        inputs = {"InputType0": "input0", "InputType1": "input1"}
+        nodes = {
+            node: {inputs[key]: kind for key, kind in types.items()}
+            if types.keys() <= inputs.keys()
+            else {"qtype": "int16"}
+            for node, types in node_info(plan.overrides).items()
+        }
+        return json.dumps({"node_config": nodes}, indent=2) + "\n"
+
+    def omits(self, plan: schema.Prescription) -> list[schema.Override]:
+        return [override for override in plan.overrides if override.remedy != "int16"]
+
+    def how_to_apply(self, path: str) -> str:
+        return tr("Name {path} as quant_config under calibration_parameters, and build with hb_compile.", path=path)
+
+
+@dataclass(frozen=True, eq=False)
+class HbMapper(QdqBackend):
+    """Its builds are measured, in case the chip's rules fall short."""
+
+    name, file, has_latency = "hb_mapper", "hb_mapper.yaml", True
+    chip: Chip = X5
+    wide: str = "int16"
+    most_groups: int | None = None
+    build: Build | None = None  # the user's
+    builds: int = 0
+    timed: bool = False  # whether latencies are held against a limit
+    rewriter: Rewriter | None = None
+
+    def for_job(self, job: Job, pair: Pair) -> "HbMapper":
+        """The config says which chip it is for, and names the float model that a plan may rewrite."""
+        build = None if pair.quant.is_qdq else find_build(job)
+        if job.toolchain and build and not job.address and not find_hb_mapper(str(job.toolchain)):
+            raise InputError(
+                f"--toolchain {job.toolchain}: it has no bin/hb_mapper. Give the Python environment that holds it."
+            )
+        backend = replace(self, build=build, builds=job.builds, timed=bool(job.max_latency))
+        if not (build and build.config):
+            return backend
+        backend = replace(backend, chip=BY_MARCH.get(build.config.get(MODEL, "march"), X5))
+        if not backend.chip.has_int16:
+            return replace(backend, wide="cpu", most_groups=6)
+        paths = build.config.paths(MODEL, "onnx_model")
+        if "weights" in job.remedies and not paths:
+            return replace(backend, rewriter=Rewriter(caffe_as_onnx(build), pair.float_model))
+        if "weights" in job.remedies and paths and job.located(paths[0]).is_file():
+            original, imported = load_model(job.located(paths[0])), job.located(build.stage("original_float"))
+            if imported.is_file():
+                name_nodes_as(original, load_model(imported))
+            return replace(backend, rewriter=Rewriter(original, pair.float_model))
+        return backend
+
+    def int16_options(self, quant: QuantModel) -> list[Int16Option]:
+        if not _is_pinned(quant):
+            return self._rules(quant).int16_options()
+        groups = self._rules(quant).int16_options() * self.chip.has_int16
+        if self.build and self.build.config and any(self.build.config.get(MODEL, key) for key in REMOVING):
+            groups = [
+                group for group in groups if not any(feeds_an_output(quant, q.tensor_id) for q in group.quantizers)
+            ]
+        return [replace(group, cost=group.cost + LEAST_COST) for group in groups]
+
+    def refusal(self, quant: QuantModel, quantizer: Quantizer) -> str | None:
+        return self._rules(quant).refusal(quantizer)
+
+    def weight_cost(self, quant: QuantModel, weight: Weight) -> float | None:
+        return None if _is_pinned(quant) else self._rules(quant).weight_cost(weight)
+
+    def takes_new_weights(self, quant: QuantModel) -> bool:
+        return bool(self.build and self.build.config) or super().takes_new_weights(quant)
+
+    def opened(self, quant: QuantModel, pair: Pair) -> QuantModel:
+        return quant if quant.is_qdq else plain(quant, pair.float_model, self.chip)
+
+    def fixed_ranges(self, quant: QuantModel) -> Collection[str]:
+        inputs = (node.input[0] for node in quant.source.graph.node if node.op_type in SATURATING)
+        return () if quant.is_qdq else frozenset(inputs)
+
+    def gates(self, quant: QuantModel) -> dict[str, SplitGate]:
+        rules = self._rules(quant)
+        return {
+            node: SplitGate(tensor_ids, rules.gate_cost(tensor_ids[0]) + LEAST_COST)
+            for node, tensor_ids in gated_convs(quant).items()
+        }
+
+    def with_gates_apart(self, quant: QuantModel, pair: Pair, nodes: Collection[str]) -> QuantModel:
+        return with_gates_apart(quant, pair.float_model, nodes)
+
+    def toolchain(self, evaluator: Evaluator, pair: Pair) -> Toolchain:
+        if not (self.build and self.builds and evaluator.executor.pool.has_toolchain):
+            return super().toolchain(evaluator, pair)
+        if not self.build.located(integer := self.build.stage("quantized")).is_file():
+            note = tr("{file} is missing, so nothing was measured on a compiled model.", file=integer)
+            return Simulation(evaluator, self, [note])
+        return Compiler(evaluator, pair, self, self.build, self.chip, self.builds, self.timed)
+
+    def models(self, quant: QuantModel, recipe: Recipe) -> dict[str, bytes]:
+        if _is_pinned(quant):
+            return {FITTED: pinned_model(quant, recipe).SerializeToString()}
+        if self.rewriter and (rewrite := self._rewrite(quant, recipe)):
+            return {REWRITTEN_MODEL: self.rewriter.model(rewrite).SerializeToString()}
+        return super().models(quant, recipe)
+
+    def hb_config(self, quant: QuantModel, recipe: Recipe) -> str | None:
+        if not (self.build and self.build.config):
+            return None
+        if _is_pinned(quant):
+            return pinned_config(self.build.config, quant, recipe)
+        text = self.build.config.portable()
+        if settings := dict(quant.applied.settings) or (as_chosen(self.build) if recipe else {}):
+            text = changed(text, {(CALIBRATION, key): settings[key] for key in sorted(settings)})
+        return changed(text, {(MODEL, "onnx_model"): REWRITTEN_MODEL}) if self._rewrite(quant, recipe) else text
+
+    def config(self, plan: schema.Prescription) -> str:
+        if _holds(plan, FITTED):
+            return plan.hb_config or ""
+        return merged(
+            plan.hb_config, node_info(plan.overrides, _holds(plan, REWRITTEN_MODEL)), cpu_nodes(plan.overrides)
+        )
+
+    def omits(self, plan: schema.Prescription) -> list[schema.Override]:
+        taken = ("int16", "cpu", *(["weights"] if _holds(plan, REWRITTEN_MODEL) else []))
+        return [override for override in plan.overrides if override.remedy not in taken]
+
+    def caveats(self, quant: QuantModel, recipe: Recipe) -> list[str]:
+        if _is_pinned(quant):
+            return _pinned_notes(quant, recipe)
+        notes, rewrite = [], self._rewrite(quant, recipe)
+        if settings := [f"{key}: {value}" for key, value in sorted(dict(quant.applied.settings).items()) if value]:
+            notes.append(tr("The config calibrates with these settings: {settings}.", settings=", ".join(settings)))
+        if recipe and not self.chip.has_int16:
+            notes.append(
+                tr(
+                    "The X3 has no int16, so the plan runs nodes on the CPU. They are many times slower there, and "
+                    "each splits the BPU's work and adds two conversions. The compiler's latency leaves all that out: "
+                    "time it on the board."
+                )
+            )
+        if rewrite:
+            notes.append(
+                tr("The config builds {file}, which computes what your float model does.", file=REWRITTEN_MODEL)
+            )
+        if rewrite.split:
+            notes.append(tr("Convs split in two: {nodes}.", nodes=listing(rewrite.split)))
+        if rewrite.dense:
+            notes.append(tr("Convs made dense: {nodes}.", nodes=listing(rewrite.dense)))
+        return notes
+
+    def how_to_apply(self, path: str) -> str:
+        return f"hb_mapper makertbin --config {path}"  # it finds the model's type, ONNX or Caffe, itself
+
+    def _rules(self, quant: QuantModel) -> Rules:
+        if _is_pinned(quant):
+            return Rules(self.chip, quant, {node.name for node in quant.graph.graph.node if node.op_type == "Conv"})
+        return Rules(self.chip, quant, self.rewriter.convs if self.rewriter else ())
+
+    def _rewrite(self, quant: QuantModel, recipe: Recipe) -> Rewrite:
+        """What a recipe needs changed in the user's float model."""
+        return self.rewriter.needed_for(quant, recipe) if self.rewriter else Rewrite()
+
+
+def _is_pinned(quant: QuantModel) -> bool:
+    return PINNED in quant.applied.formats
+
+
+def _holds(plan: schema.Prescription, model: str) -> bool:
+    """Whether the config builds this file of the output folder. The user's own model has an absolute path."""
+    return bool(plan.hb_config) and round_trip().load(plan.hb_config)[MODEL].get("onnx_model") == model
+
+
+def _pinned_notes(quant: QuantModel, recipe: Recipe) -> list[str]:
+    notes = [
+        tr(
+            "The config builds {file}. It has new weights, and holds all ranges and types, so hb_mapper does not "
+            "calibrate it again. Run qbisect again when you change your model.",
+            file=FITTED,
+        )
+    ]
+    if dense := dense_convs(quant, recipe):
+        notes.append(tr("Convs made dense: {nodes}.", nodes=listing(dense)))
+    copies = (
+        node for node in quant.source.graph.node if node.output[0].endswith(COPY) and node.input[0] in recipe.bits
+    )
+    if readers := [reader.name for node in copies for reader in quant.topology.readers[node.output[0]]]:
+        notes.append(tr("These nodes take no int16, and read an int8 copy: {nodes}.", nodes=listing(readers)))
+    return notes
+
+
+def node_info(overrides: Sequence[schema.Override], split: bool = False) -> dict[str, dict[str, str]]:
+    """No 'ON' key: BPU would drag nodes there that the compiler keeps on the CPU, and CPU is never wanted."""
+    info: dict[str, dict[str, str]] = defaultdict(dict)
+    for override in (
+        override for override in overrides if override.bits == WIDE and override.remedy not in ("weights", "cpu")
+    ):
+        for reader in override.readers:
+            # InputType2 and higher fail the build, so those nodes get all of their inputs raised.
+            info[reader.node][f"InputType{reader.input if reader.input < 2 else ''}"] = "int16"
+        if not override.readers:
+            info[override.node]["OutputType"] = "int16"
+    for override in (override for override in overrides if split and override.remedy == "weights"):
+        if override.node in info:
+            info[override.node + REMAINDER].update(info[override.node])
+        info[override.node + SUM]["InputType"] = "int16"
+    return dict(info)
+
+
+def cpu_nodes(overrides: Iterable[schema.Override]) -> list[str]:
+    moved = (override for override in overrides if override.remedy == "cpu")
+    names = (name for o in moved for name in (*([o.node] if o.computed else []), *(r.node for r in o.readers)))
+    return list(dict.fromkeys(names))

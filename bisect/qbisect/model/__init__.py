@@ -1,0 +1,1 @@
+"""The two models as one aligned pair, its groups, and the recipes that change it."""

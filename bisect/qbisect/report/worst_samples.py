@@ -1,0 +1,77 @@
+"""What float, int8 and the plan make of the worst samples. It is for the page alone: result.json holds no images."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL import Image
+
+from qbisect import schema
+from qbisect.backends.horizon.config import INPUT
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.inputs import Inputs
+from qbisect.metrics.views import Viewer
+from qbisect.report.answer import has_plan
+from qbisect.search.plan import Plan
+from qbisect_workers.tasks.blobs import unpack
+from qbisect_workers.tasks.looks import Look
+from qbisect_workers.tasks.probes import Probe, Scoring
+
+SHOWN_SAMPLES = 3
+LEAST_SIDE = 16  # of an image; a smaller input is a feature map
+YUV = {"nv12", "yuv444", "yuv444_128"}
+
+
+@dataclass(frozen=True)
+class SampleView:
+    sample: str
+    image: Image.Image | None
+    kind: str  # as in metrics/views.py
+    views: Mapping[str, np.ndarray]  # by model; float comes first
+
+
+def view_worst_samples(
+    inputs: Inputs, evaluator: Evaluator, plan: Plan, reference: Probe, result: schema.Result
+) -> list[SampleView]:
+    evaluator = replace(evaluator, quant=plan.quant)
+    roles: list[schema.Role] = ["int8", "plan"] if has_plan(result) else ["int8"]
+    probes = {role: probe for role in roles if (probe := plan.roles[role].artefact.probe)}
+    scoring = Scoring(evaluator.subject, evaluator.scorer, reference, None, evaluator.padding, evaluator.samples.stream)
+    blobs = {evaluator.samples.names[blob]: blob for blob in evaluator.samples.search}
+    names = [worst.sample for worst in result.worst_samples[:SHOWN_SAMPLES]]
+    images = [image_of(unpack(evaluator.catalog.read(blobs[name])), _colours(inputs)) for name in names]
+    tasks = [
+        Look(scoring, (*probes.values(),), blobs[name], Viewer(evaluator.metric, image.size if image else None))
+        for name, image in zip(names, images, strict=True)
+    ]
+    return [
+        SampleView(
+            name, image, look["kind"].item(), {model: look[str(at)] for at, model in enumerate(["float", *probes])}
+        )
+        for name, image, look in zip(names, images, evaluator.executor.perform(tasks, 1 + len(probes)), strict=True)
+        if look
+    ]
+
+
+def image_of(feeds: Mapping[str, np.ndarray], colours: str) -> Image.Image | None:
+    """The first input that is an image. Its mean and scale may be unknown, so its values are stretched."""
+    for array in (array for array in feeds.values() if array.ndim == 4 and array.size):
+        pixels = (np.moveaxis(array[0], 0, -1) if array.shape[1] in (1, 3) else array[0]).astype(float)
+        height, width, channels = pixels.shape
+        if channels in (1, 3) and min(height, width) >= LEAST_SIDE:
+            if colours in YUV and channels == 3:
+                return Image.frombytes("YCbCr", (width, height), _bytes(pixels + 128)).convert("RGB")
+            stretched = (pixels - pixels.min()) * 255 / (np.ptp(pixels) or 1)
+            ordered = stretched[..., ::-1] if colours == "bgr" else stretched
+            return Image.frombytes("RGB" if channels == 3 else "L", (width, height), _bytes(ordered))
+    return None
+
+
+def _bytes(pixels: np.ndarray) -> bytes:
+    return pixels.clip(0, 255).round().astype(np.uint8).tobytes()
+
+
+def _colours(inputs: Inputs) -> str:
+    """Of the samples as the model takes them."""
+    formats = inputs.config.each(INPUT, "input_type_rt") if inputs.config else []
+    return next((name for name in formats if name != "featuremap"), inputs.job.color or "rgb")

@@ -1,0 +1,188 @@
+"""The seams, used from outside: a new remedy, a new target, and a stand-in compiler for the proving loop."""
+
+import json
+from dataclasses import dataclass, field, replace
+
+import pytest
+
+from jobs import run_inline
+from models import chain, make_twins
+from qbisect.backends import BACKENDS
+from qbisect.backends.protocols import Artefact, Backend, Faults, Int16Option, Speed, Toolchain
+from qbisect.diagnose.causes import Culprit
+from qbisect.model.recipe import FLOAT, Format, Recipe
+from qbisect.remedies import REMEDIES
+from qbisect.remedies.protocol import Move, Remedy
+from qbisect_workers.graph.edits import Quantize
+from qbisect_workers.tasks.probes import Simulated
+from scores import held_out
+
+FAULTY = {"layer_1": 45, "layer_3": 30, "layer_5": 20}
+
+
+@dataclass(frozen=True, eq=False)
+class Board(Backend):
+    """Each int16 tensor adds a tenth to its latency."""
+
+    name, file, has_latency = "board", "board.json", True
+    refuses: str = ""  # a node, which it keeps in int8
+    spoils: str = ""  # a node, which it ruins in int16
+    fails_over: int = 1000  # tensors in int16
+    budget: int = 10
+    asked: list = field(default_factory=list)
+
+    def int16_options(self, quant):
+        return [Int16Option(group.quantizers, 1) for group in quant.groups]
+
+    def toolchain(self, evaluator, pair):
+        return BoardCompiler(self, evaluator.quant)
+
+    def models(self, quant, recipe):
+        return {}
+
+    def config(self, plan):
+        return json.dumps([override.node for override in plan.overrides])
+
+    def how_to_apply(self, path):
+        return f"board-cc {path}"
+
+
+class BoardCompiler(Toolchain):
+    basis, faithful = "compiled", False
+
+    def __init__(self, board, quant):
+        self.board, self.quant, self.budget = board, quant, board.budget
+
+    def given(self):
+        return self.compile(Recipe())
+
+    def build(self, quant, recipes):
+        self.board.asked.extend(recipes)
+        return [self.compile(self.board.all_int16(quant) if recipe is None else recipe) for recipe in recipes]
+
+    def compile(self, recipe):
+        raised = [self.quant.by_id[tensor_id] for tensor_id in recipe.bits]
+        if len(raised) > self.board.fails_over:
+            return Artefact(None, objection="the build failed")
+        refused = [q for q in raised if q.node == self.board.refuses]
+        edits = self.quant.edits(Recipe.of(f for f in recipe.formats if self.quant.by_id[f.tensor_id] not in refused))
+        for spoiled in (q for q in raised if q.node == self.board.spoils):
+            ruin = Quantize(spoiled.tensor_id, replace(spoiled.qparams, scales=(100.0,)))
+            edits = tuple(ruin if edit.tensor == spoiled.tensor_id else edit for edit in edits)
+        latency = 1000 + 100 * len(raised)
+        return Artefact(Simulated(edits), Speed(latency, 0, 1, None), latency, refused=tuple(q.tensor for q in refused))
+
+    def faults(self, artefact):
+        ruined = [e.tensor for e in artefact.probe.edits if isinstance(e, Quantize) and e.qparams.step == 100]
+        return Faults(
+            tuple(Culprit(self.quant.by_id[tensor_id].node, tensor_id, "compiler", 1.0) for tensor_id in ruined)
+        )
+
+
+@pytest.fixture
+def quants(tmp_path):
+    quants = make_twins(tmp_path, chain(8))
+    for layer, factor in FAULTY.items():
+        quants.rescale(f"{layer}_out", factor)
+    return quants
+
+
+@pytest.fixture
+def run_on(quants, monkeypatch):
+    def run(board, **options):
+        monkeypatch.setitem(BACKENDS, board.name, board)
+        return run_inline(**quants.options(target=board.name, remedies="int16", **options))
+
+    return run
+
+
+def nodes(result):
+    return {override["node"] for override in result["overrides"]}
+
+
+def test_a_new_target_needs_no_change_of_the_product(quants, run_on):
+    result = run_on(Board(), goal=25)
+    assert (result["verdict"], nodes(result)) == ("fixed", set(FAULTY))
+    assert set(json.loads((quants.options()["output"] / "board.json").read_text())) == set(FAULTY)
+
+
+def test_a_new_remedy_needs_no_change_of_the_product(quants, monkeypatch):
+    class Drop(Remedy):
+        name, cures = "drop", ("rounding",)
+
+        def propose(self, findings, target):
+            blamed = (culprit for culprit in findings.culprits if culprit.cause == "rounding")
+            return [Move(Recipe.of([Format(culprit.tensor_id, self.name, FLOAT)]), 1) for culprit in blamed]
+
+        def done(self):
+            return "The plan drops its quantizer."
+
+    monkeypatch.setitem(REMEDIES, "drop", Drop())
+    result = run_inline(**quants.options(remedies="drop", goal=25))
+    assert (result["verdict"], nodes(result)) == ("fixed", set(FAULTY))
+    assert "drops its quantizer" in result["culprits"][0]["remedy"]
+    assert "drops its quantizer" in (quants.options()["output"] / "report.html").read_text()
+
+
+@pytest.mark.parametrize("board", [Board(refuses="layer_3"), Board(spoils="layer_3")])
+def test_a_group_that_the_compiler_refuses_or_spoils_leaves_the_plan_with_a_reason(run_on, board):
+    result = run_on(board, goal=10.5)
+    assert result["verdict"] == "fixed"
+    assert "layer_1" in nodes(result) and "layer_3" not in nodes(result)
+    (culprit,) = (culprit for culprit in result["culprits"] if culprit["node"] == "layer_3")
+    assert not culprit["in_plan"] and "compiler refused" in culprit["remedy"]
+
+
+def test_a_goal_that_needs_a_spoiled_group_is_not_fixed(run_on):
+    result = run_on(Board(spoils="layer_1"), goal=25)
+    assert result["verdict"] == "out_of_reach"
+    assert held_out(result, "plan") >= held_out(result, "int8")
+
+
+def test_a_failed_build_is_listed_and_never_recommended(run_on):
+    result = run_on(Board(fails_over=2), goal=25)
+    assert result["verdict"] == "out_of_reach" and len(nodes(result)) <= 2
+    assert "the build failed" in {build["objection"] for build in result["builds"] if build["value"] is None}
+
+
+@pytest.mark.parametrize("budget", [1, 3])
+def test_no_more_builds_are_made_than_the_budget(run_on, budget):
+    board = Board(spoils="layer_3", budget=budget)
+    run_on(board, goal=25)
+    assert len(board.asked) == budget
+
+
+def test_a_limit_on_latency_gives_the_most_accurate_plan_within_it(run_on):
+    assert nodes(run_on(Board(), max_latency="1.25x")) == {"layer_1", "layer_3"}
+    assert nodes(run_on(Board(), max_latency="1.1 MS")) == {"layer_1"}
+    assert run_on(Board(), max_latency="1.25x", goal=25)["verdict"] == "out_of_reach"
+    assert "within --max-latency" in run_on(Board(), max_latency="0.5x")["summary"]
+
+
+@pytest.mark.parametrize("helps", [True, False])
+def test_a_guard_stays_only_if_the_model_gains_by_it(run_on, monkeypatch, helps):
+    class Fusing(BoardCompiler):
+        """Beside any int16, one tensor is far coarser than written."""
+
+        faithful = True
+
+        def __init__(self, board, quant):
+            super().__init__(board, quant)
+            self.fused = next(q for q in quant.quantizers if q.node == "layer_6")
+
+        def compile(self, recipe):
+            edits = self.quant.edits(recipe)
+            if recipe.bits and not (helps and recipe.guarded("unfused")):
+                coarse = Quantize(
+                    self.fused.tensor_id, replace(self.fused.qparams, scales=(self.fused.qparams.step * 8,))
+                )
+                edits = tuple(coarse if edit.tensor == coarse.tensor else edit for edit in edits)
+            return Artefact(Simulated(edits))
+
+        def faults(self, artefact):
+            return Faults(guards=Recipe.of([Format(self.fused.tensor_id, "unfuse", guard="unfused")]))
+
+    monkeypatch.setattr(Board, "toolchain", lambda board, evaluator, pair: Fusing(board, pair.quant))
+    result = run_on(Board(), goal=18)
+    assert result["verdict"] == "fixed"
+    assert ("unfuse" in {change["remedy"] for change in result["changes"]}) == helps
