@@ -16,5 +16,12 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(shown[:most]) + rest
 
 
+def described(value: object) -> str:
+    """A wrong value for a message. From Python, it may be a whole array or model."""
+    items = value if isinstance(value, list | tuple) else [value]
+    is_plain = all(isinstance(item, str | int | float | None) for item in items)
+    return repr(value) if is_plain and len(repr(value)) < 200 else f"a value of type {type(value).__name__}"
+
+
 class Unreadable(Exception):
     """A model that its reader cannot use. The caller, which knows the file, turns it into an InputError."""

@@ -25,7 +25,9 @@ def test_option_values_may_have_any_letter_case(tmp_path):
     assert make_job(MODELS, tmp_path / "JOB.YML") == wanted
 
 
-def test_the_users_own_names_keep_their_case():
+def test_the_users_own_names_keep_their_case(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "Mine.PY").touch()
     job = make_job(MODELS | {"metric": "Mine.PY:nearBy"})
     assert (job.metric, job.float_model.name) == ("Mine.PY:nearBy", "Float.ONNX")
 

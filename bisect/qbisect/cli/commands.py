@@ -51,6 +51,7 @@ def demo(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Output folder.")] = Path(
         "qbisect-demo"
     ),
+    workers: Annotated[int, typer.Option(metavar="N", help="Number of workers.")] = 2,
     verbose: Verbose = False,
 ) -> None:
     """Run on a small bundled detector, whose int8 model detects nothing."""
@@ -59,7 +60,7 @@ def demo(
     with output_folder.claimed(output):
         output_folder.write_files(output, {samples.name: content.getvalue()})
     paths = {"float_model": models / "float.onnx", "quantized_model": models / "int8.onnx", "samples": samples}
-    _run(make_job({**paths, "metric": "detections", "output": output, "workers": 2}), verbose)
+    _run(make_job({**paths, "metric": "detections", "output": output, "workers": workers}), verbose)
 
 
 @app.command()

@@ -16,6 +16,13 @@ ARGUMENTS = {"float_model": "[FLOAT.onnx]", "quantized_model": "[QUANT.onnx]"}
 METAVARS = {
     "labels": "PATH",
     "state": "OUTPUT=INPUT",
+    "max_drop": "SHARE",
+    "time_limit": "TIME",
+    "keep_float": "PATTERN",
+    "start_from": "DIR",
+    "chip": "NAME",
+    "preprocess": "FILE.py:function",
+    "evaluate": "FILE.py:function",
     "goal": "VALUE",
     "recover": "SHARE",
     "builds": "N",
@@ -32,8 +39,10 @@ def with_job_options(command: Command) -> Command:
         "config": Annotated[Path | None, typer.Option(help="A job file with any of these options; flags win.")]
     }
     for name, field in sorted(Job.model_fields.items(), key=lambda item: item[0] in SampleOptions.model_fields):
+        if name == "metric_function":
+            continue
         kind = _flag_type(field.annotation)
-        has_default = kind is str and isinstance(field.default, str | int | float | Path)
+        has_default = kind is str and isinstance(field.default, str | int | Path)
         default = f" Default: {field.default}." if has_default else ""
         shown: dict[str, Any] = {"help": f"{field.description}{default}", "show_default": False}
         if name in ARGUMENTS:

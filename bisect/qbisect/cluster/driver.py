@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from qbisect.cluster.parcel import write_archive
 from qbisect.errors import NO_RESULT, InputError
 from qbisect.job import log, output_folder
-from qbisect.job.options import make_job
+from qbisect.job.options import FUNCTIONS, make_job
 from qbisect.pipeline import run_job
 from qbisect.report import terminal
 from qbisect_workers.pool.settings import DRIVER_ENVIRONMENT
@@ -46,8 +46,7 @@ def drive(job_id: str) -> None:
     session = _join(order["code"])
     with _work_folder(session, _digest_of(pieces)) as work, _unpacked(pieces, work) as mirror:
         options = order["options"] | {"address": "auto", "output": work / "output", "mirror": mirror}
-        if ":" in options.get("metric", ""):
-            options["metric"] = f"{mirror}{options['metric']}"
+        options |= {name: f"{mirror}{options[name]}" for name in FUNCTIONS if ":" in options.get(name, "")}
         try:
             with terminal.showing_progress() as progress:
                 result = run_job(make_job(options), progress)

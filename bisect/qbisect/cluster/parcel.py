@@ -15,8 +15,8 @@ from qbisect.errors import InputError
 from qbisect.inputs import open_inputs
 from qbisect.inputs.models import open_pair
 from qbisect.job.options import PATHS, Job
+from qbisect.job.output_folder import RESULT, STATE, read_result
 from qbisect.metrics import metric_named
-from qbisect.metrics.custom import source_file
 from qbisect.model.onnx_files import external_files, load_model
 from qbisect.model.pair import input_specs
 from qbisect.samples import InputSpec, find_samples
@@ -39,11 +39,12 @@ def make_parcel(job: Job) -> Parcel:
     """Refuses all bad input that can be seen from here."""
     models = [path for path in (job.float_model, job.quantized_model, job.hb_config) if path]
     sample_sets = [path for path in (job.samples, job.holdout, job.labels) if path]
-    remote = tuple(path for path in (*models, *sample_sets) if not path.exists())
+    remote = tuple(path for path in (*models, *sample_sets, job.start_from) if path and not path.exists())
     for path in remote:
         if not path.is_absolute():
             raise InputError(f"{path}: does not exist. Correct the path, or give an absolute one on the cluster.")
-    metric_named(job.metric)
+    if not job.metric_function:
+        metric_named(job.metric)
     # A config that was never built is built on the cluster, and only then are there models to check.
     unbuilt = bool(job.hb_config and job.hb_config not in remote and (own := find_build(job)) and own.is_ours)
     if not (remote or unbuilt or job.quantizes_first):
@@ -58,10 +59,11 @@ def make_parcel(job: Job) -> Parcel:
         build = find_build(job)
         inputs = None if unbuilt else open_pair(job, build).inputs
         files += _build_files(build) if build else []
-    if ":" in job.metric:
-        files.append(_absolute(source_file(job.metric)))
-        job = job.model_copy(update={"metric": f"{files[-1]}:{job.metric.rpartition(':')[2]}"})
-    contents: dict[Path, Path | bytes] = {_absolute(file): file for file in files}
+    files += [function.file for function in job.functions.values() if function.file]
+    if job.start_from and job.start_from.exists():
+        files += [job.start_from / name for name in (RESULT, *read_result(job.start_from).files)]
+        files += (job.start_from / STATE).glob("*.json")
+    contents: dict[Path, Path | bytes] = {_absolute(file): file for file in files if file.exists()}
     for samples in (path for path in (job.samples, job.holdout) if path and path.exists()):
         contents |= _sample_files(samples, inputs, job)
     if job.labels and job.labels.exists():

@@ -43,7 +43,7 @@ def send(client: Client, parcel: Parcel) -> str:
         contents = iter(lambda: archive.read(PIECE_BYTES), b"")
         pieces = [upload({Path(driver.piece_name(job_id, n)): piece}) for n, piece in enumerate(contents)]
     code = upload(_our_code())
-    options = job.model_dump(mode="json", exclude_unset=True, exclude={"address", "output"})
+    options = job.as_options()
     order = json.dumps({"options": options, "pieces": len(pieces), "code": code}).encode()
     start = upload({Path(driver.order_name(job_id)): order, Path("sitecustomize.py"): NAME_PYTHON})
     environment = {"py_modules": [code, start, *pieces], "env_vars": WORKER_ENVIRONMENT | JOB_ENVIRONMENT}

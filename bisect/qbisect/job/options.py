@@ -5,16 +5,23 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, FiniteFloat, ValidationError, field_validator
+from pydantic import Field, FiniteFloat, InstanceOf, ValidationError, field_serializer, field_validator
 
-from qbisect.errors import InputError
+from qbisect.errors import InputError, described
+from qbisect.job.amounts import parse_duration, parse_share
+from qbisect.job.functions import UserFunction
 from qbisect.job.latency import LatencyLimit
 from qbisect.job.sample_options import SampleOptions
 from qbisect.job.yaml_files import check_keys, read_yaml
 from qbisect_workers.horizon.toolchain import COMMAND
 
-PATHS = ("float_model", "quantized_model", "hb_config", "samples", "holdout", "labels", "output", "toolchain")
-RIVALS = {"goal": "recover", "recover": "goal"}
+PATHS = (
+    *("float_model", "quantized_model", "hb_config", "samples", "holdout", "labels"),
+    *("output", "toolchain", "start_from"),
+)
+FUNCTIONS = ("metric", "preprocess", "evaluate")
+GOALS = ("max_drop", "goal", "recover")  # a job has one of them
+INTERNAL = ("mirror", "metric_function")
 
 
 class Job(SampleOptions):
@@ -27,26 +34,33 @@ class Job(SampleOptions):
     holdout: Path | None = Field(
         None, description="Samples for the final check alone. Default: a quarter of --samples."
     )
+    preprocess: InstanceOf[UserFunction] | None = Field(
+        None, description="function(path) turns one sample file, of any kind, into an array or a dict of arrays."
+    )
     state: tuple[str, ...] = Field(
         (), description="An output that is the next step's input; repeat for more. Default: found by name. Or none."
     )
     output: Path = Field(Path("qbisect-out"), description="Output folder. Running again with the same one resumes.")
-    metric: str = Field("auto", description="auto, sqnr, cosine, top1, detections, mask, embedding or module:function.")
+    metric: str = Field(
+        "auto", description="auto, sqnr, cosine, top1, detections, mask, embedding or FILE.py:function."
+    )
+    evaluate: InstanceOf[UserFunction] | None = Field(
+        None,
+        description="function(names, outputs) scores a set of samples, as mAP or WER do. --max-drop applies to it.",
+    )
     output_layout: str | None = Field(
         None, description="A detector's layout, such as yolov8, or a mask's: nchw or nhwc. Default: from the outputs."
     )
     labels: Path | None = Field(
         None, description="True labels: a folder for each class, a list, COCO JSON or a folder of YOLO text files."
     )
-    goal: FiniteFloat | None = Field(None, description="The metric value to reach.")
-    max_drop: float = Field(
-        0.01, gt=0, lt=1, description="The share of the task's accuracy that may be lost, such as 1%. The default goal."
-    )
+    max_drop: float = Field(0.01, description="The share of the task's accuracy that may be lost. Default: 1%.")
+    goal: FiniteFloat | None = Field(None, description="Or: the metric value to reach.")
     recover: float = Field(
         0.8,
         gt=0,
         le=1,
-        description="Or: the share to close of the gap from int8 to the best plan. Unless given, it stops at healthy.",
+        description="Or: the share of the gap from int8 to the best plan that is to be closed, such as 0.8.",
     )
     max_latency: str | None = Field(None, description="The highest latency for a plan, such as 1.15x or 8ms.")
     time_limit: timedelta | None = Field(None, description="End by then with the best plan so far, such as 10m or 90s.")
@@ -57,15 +71,17 @@ class Job(SampleOptions):
         frozenset({"auto"}), description="What a plan may use: auto (the default), all, none, or a list such as int16."
     )
     target: str | None = Field(
-        None, description="ort, cpu, aimet, qairt, hb_mapper or hb_compile. Default: from the model."
+        None,
+        description="ort, cpu, qnn, rknn, hb_mapper, hb_compile, aimet, qairt, or qdq for any other NPU. "
+        "Default: from the model.",
     )
     toolchain: Path | None = Field(
-        None, description="hb_mapper's Python environment. Default: QBISECT_TOOLCHAIN, or PATH."
+        None, description="The compiler's Python environment. Default: QBISECT_TOOLCHAIN, or PATH."
     )
     toolchain_command: str | None = Field(
         None, description="Or: a prefix that runs a program in the toolchain, such as 'docker run --rm -i IMAGE'."
     )
-    builds: int = Field(10, ge=0, description="Most hb_mapper builds to try. 0 simulates only.")
+    builds: int = Field(10, ge=0, description="The most builds to try. 0 simulates only.")
     workers: int | None = Field(
         None, ge=1, le=4096, description="Number of workers. Default: one for each CPU, as memory allows."
     )
@@ -74,6 +90,19 @@ class Job(SampleOptions):
     lang: Literal["en", "zh"] = Field("en", description="Language of the report and the summary: en or zh.")
     # Set by `submit`: the folder under which the submitter's files lie, each at its absolute path.
     mirror: Path | None = Field(None, exclude=True)
+    # Set by `make_job` where `metric` is the user's own function.
+    metric_function: InstanceOf[UserFunction] | None = Field(None, exclude=True)
+
+    _a_share = field_validator("max_drop", mode="before")(parse_share)
+    _a_duration = field_validator("time_limit", mode="before")(parse_duration)
+
+    @field_serializer("time_limit", when_used="json-unless-none")
+    def _in_seconds(self, limit: timedelta) -> float:
+        return limit.total_seconds()
+
+    @field_serializer("preprocess", "evaluate", when_used="json-unless-none")
+    def _by_name(self, function: UserFunction) -> str:
+        return str(function)
 
     @field_validator("remedies", mode="before")
     @classmethod
@@ -86,7 +115,7 @@ class Job(SampleOptions):
         LatencyLimit.parse(str(value))
         return str(value)
 
-    @field_validator("state", mode="before")
+    @field_validator("state", "keep_float", mode="before")
     @classmethod
     def _one_or_more(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
@@ -108,6 +137,12 @@ class Job(SampleOptions):
         return self.goal is None and "recover" not in self.model_fields_set
 
     @property
+    def functions(self) -> dict[str, UserFunction]:
+        """The user's own, by option."""
+        given = zip(FUNCTIONS, (self.metric_function, self.preprocess, self.evaluate), strict=True)
+        return {name: function for name, function in given if function is not None}
+
+    @property
     def latency_limit(self) -> LatencyLimit | None:
         return LatencyLimit.parse(self.max_latency) if self.max_latency else None
 
@@ -124,6 +159,12 @@ class Job(SampleOptions):
             return COMMAND + self.toolchain_command
         return str(self.toolchain.absolute()) if self.toolchain else None
 
+    def as_options(self) -> dict[str, Any]:
+        """As JSON for `make_job`, with absolute paths, as the next command may start in another folder."""
+        options = self.model_dump(mode="json", exclude_unset=True)
+        options |= {name: str(path.absolute()) for name in PATHS if (path := getattr(self, name))}
+        return options | {name: str(function) for name, function in self.functions.items()}
+
     def located(self, path: Path) -> Path:
         """Where one of the user's files is on this machine."""
         copy = self.mirror / path.relative_to(path.anchor) if self.mirror else path
@@ -135,37 +176,56 @@ def make_job(options: Mapping[str, Any], file: Path | None = None) -> Job:
     given = {name: value for name, value in options.items() if value is not None}
     check_keys("The options", given, Job.model_fields)
     filed = _read_job_file(file) if file else {}
-    settings = {name: value for name, value in filed.items() if RIVALS.get(name) not in given} | given
-    if RIVALS.keys() <= settings.keys():
-        raise InputError("--goal and --recover both say what to reach. Give one of them.")
+    replaced = GOALS if given.keys() & GOALS else ()
+    settings = {name: value for name, value in filed.items() if name not in replaced} | given
+    if len(goals := [_flag(name) for name in GOALS if name in settings]) > 1:
+        raise InputError(f"{goals[0]} and {goals[1]} both say what to reach. Give one of them.")
+    settings |= _functions(settings)
     try:
         job = Job(**settings)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        where = f"--{name.replace('_', '-')}" if name in given else f"{file}: {name}"
-        raise InputError(
-            f"{where}: {problem['input']!r} is not valid. {problem['msg'].removeprefix('Value error, ')}."
-        ) from None
+        where = _flag(name) if name in given else f"{file}: {name}"
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise InputError(f"{where}: {described(problem['input'])} is not valid. {reason}.") from None
     models = [job.float_model, job.quantized_model]
     if any(models) if job.hb_config else not job.float_model:
         raise InputError("Give FLOAT.onnx, or FLOAT.onnx QUANT.onnx, or else --hb-config with an hb_mapper config.")
     return job
 
 
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _functions(settings: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name in FUNCTIONS:
+        given = settings.get(name)
+        if callable(given) or (isinstance(given, str) and (name != "metric" or ":" in given)):
+            found[name] = UserFunction(_flag(name), given)
+        elif given is not None and not isinstance(given, str):
+            raise InputError(f"{_flag(name)}: {described(given)} is not valid. Give a function, or FILE.py:function.")
+    if function := found.get("metric"):
+        found |= {"metric": settings["metric"] if function.file else str(function), "metric_function": function}
+    return found
+
+
 def _read_job_file(file: Path) -> dict[str, Any]:
     """Its keys are the options' names, with - or _. Its paths start at its own folder."""
     _, written = read_yaml(file)
     settings = {str(key).replace("-", "_"): value for key, value in written.items()}
-    check_keys(file, settings, (name for name in Job.model_fields if name != "mirror"))
+    check_keys(file, settings, (name for name in Job.model_fields if name not in INTERNAL))
     if len(settings) < len(written):
         raise InputError(f"{file}: a key is there twice, with - and with _. Keep one.")
     settings = {name: value for name, value in settings.items() if value is not None}
     for name in PATHS:
         if isinstance(settings.get(name), str | int):
             settings[name] = file.parent / Path(str(settings[name]).replace("\\", "/")).expanduser()
-    module, _, function = str(settings.get("metric")).rpartition(":")
-    beside = file.parent / (module.removesuffix(".py") + ".py")
-    if module and beside.is_file():
-        settings["metric"] = f"{beside}:{function}"
+    for name in FUNCTIONS:
+        module, _, function = str(settings.get(name)).replace("\\", "/").rpartition(":")
+        beside = file.parent / (module if module.lower().endswith(".py") else f"{module}.py")
+        if module and beside.is_file():
+            settings[name] = f"{beside}:{function}"
     return settings

@@ -9,7 +9,7 @@ RAW_DTYPES = ("float32", "float16", "float64", "uint8", "int8", "uint16", "int16
 # Options, of this class or of the job, whose values are our own words and so may come in any letter case.
 WORDS = (
     *("raw_dtype", "layout", "resize", "size", "color"),
-    *("metric", "output_layout", "remedies", "target", "lang", "max_latency"),
+    *("metric", "output_layout", "remedies", "target", "chip", "lang", "max_latency"),
 )
 
 

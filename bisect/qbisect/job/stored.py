@@ -6,22 +6,17 @@ from pathlib import Path
 
 from qbisect.errors import InputError
 from qbisect.job import output_folder
-from qbisect.job.options import PATHS, Job, make_job
+from qbisect.job.functions import CALLABLE
+from qbisect.job.options import FUNCTIONS, GOALS, Job, make_job
 from qbisect.job.output_folder import JOB, MEASUREMENTS, STATE
 
 
 def store_job(job: Job, state: Path) -> None:
-    """With absolute paths, as the next command may start in another folder."""
-    options = job.model_dump(mode="json", exclude_unset=True)
-    options |= {name: str(path.absolute()) for name in PATHS if (path := getattr(job, name))}
-    module, _, function = job.metric.rpartition(":")
-    if module and (file := Path(module.removesuffix(".py") + ".py")).is_file():
-        options["metric"] = f"{file.absolute()}:{function}"
-    (state / JOB).write_text(json.dumps(options))
+    (state / JOB).write_text(json.dumps(job.as_options()))
 
 
 def job_after(folder: Path, output: Path, goal: str | None) -> Job:
-    """The job of a finished run, for another folder, which starts with that run's measurements."""
+    """The job of a finished run, for another folder, which starts with that run's plan and measurements."""
     result = output_folder.read_result(folder)
     if output.resolve() == folder.resolve():
         raise InputError(f"-o {output}: that would replace the run itself. Give another folder.")
@@ -32,9 +27,16 @@ def job_after(folder: Path, output: Path, goal: str | None) -> Job:
             f"{folder}: it does not say which models and samples were run. "
             "Run the same job into that folder on this machine, and try again."
         ) from None
-    if goal is not None or result.verdict == "fixed":  # a share of a gap that no plan could close is no goal
-        options["goal"] = result.metric.goal if goal is None else goal
-    job = make_job(options | {"output": output, "recover": None, "remedies": "int16"})
+    if callables := [name for name in FUNCTIONS if options.get(name, "").startswith(f"{CALLABLE}:")]:
+        raise InputError(
+            f"{folder}: its {callables[0]} was a function in Python, which is not stored. "
+            "Run the job again with that as FILE.py:function."
+        )
+    if goal is not None:
+        options |= dict.fromkeys(GOALS) | {"goal": goal}
+    elif "recover" in options and result.verdict == "fixed":  # the score that this share of the gap came to
+        options |= {"recover": None, "goal": result.metric.goal}
+    job = make_job(options | {"output": output, "start_from": folder})
     try:
         with output_folder.claimed(folder) as theirs, output_folder.claimed(output) as ours:
             if (theirs / MEASUREMENTS).is_file() and not (ours / MEASUREMENTS).exists():
