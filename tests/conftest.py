@@ -8,14 +8,16 @@ from pathlib import Path
 import pytest
 
 from places import FIXTURES
-from qbisect_workers.horizon.toolchain import find_hb_mapper
+from qbisect_workers.horizon.toolchain import Toolchain
 
-HB_MAPPER = find_hb_mapper(None)
+HB_MAPPER = Toolchain().folder
 
 
 @pytest.fixture(autouse=True)
 def _no_toolchain_unless_asked_for(monkeypatch):
     monkeypatch.setenv("QBISECT_TOOLCHAIN", os.devnull)
+    for name in [name for name in os.environ if name.startswith("QBISECT_TOOLCHAIN_")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +41,7 @@ def demo_result(demo):
 def toolchain():
     if HB_MAPPER is None:
         pytest.skip("needs hb_mapper: set QBISECT_TOOLCHAIN to its Python environment")
-    return HB_MAPPER.parent.parent
+    return HB_MAPPER
 
 
 @pytest.fixture

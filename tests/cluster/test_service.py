@@ -43,14 +43,15 @@ from dataclasses import dataclass
 import ray, qbisect_workers.pool.actors as pools
 from qbisect_workers.tasks.blobs import Catalog
 from qbisect_workers.pool.protocol import PoolError
+from qbisect_workers.horizon.toolchain import Toolchain
 
 @dataclass
 class Look:
     blobs: tuple
-    needs_toolchain: bool
+    resource: str | None
 
     def run(self, worker):
-        return worker.shelf.read(self.blobs[0])
+        return worker.blob_cache.read(self.blobs[0])
 
 def show(tasks):
     done = list(pool.run(tasks))
@@ -66,19 +67,19 @@ class Counting(Catalog):
 catalog, reads = Counting(), []
 blobs = (catalog.add(b"blob"),)
 with ray.init(sys.argv[1], log_to_driver=False, logging_level=logging.ERROR):
-    pool = pools.Pool(catalog, 4, 1, None)
-    show([Look(blobs, True)] * 20)
+    pool = pools.Pool(catalog, 4, 1, [Toolchain()])
+    show([Look(blobs, "hb_mapper")] * 20)
     nodes = set()
     while len(nodes) < 3:
-        nodes |= {one.node for one in pool.run([Look(blobs, False)] * 20)}
+        nodes |= {one.node for one in pool.run([Look(blobs, None)] * 20)}
     print(len(reads), flush=True)
     input()
     try:
         while True:  # workers outlive their node by a moment
-            list(pool.run([Look(blobs, True)]))
+            list(pool.run([Look(blobs, "hb_mapper")]))
     except PoolError as error:
         print(error)
-    show([Look(blobs, False)] * 20)
+    show([Look(blobs, None)] * 20)
     pool.close()
 """
 

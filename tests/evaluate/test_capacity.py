@@ -51,9 +51,9 @@ def test_without_limits_the_whole_machine_counts(tmp_path, files):
 
 
 def test_less_memory_a_larger_model_or_a_toolchain_means_fewer_workers_and_never_none():
-    def workers(free_gib, model_gib, builds=False):
-        return Capacity(64, free_gib * GIB).workers(int(model_gib * GIB), 384 * 2**20, builds)
+    def workers(free_gib, model_gib, build_bytes=0):
+        return Capacity(64, free_gib * GIB).workers(int(model_gib * GIB), 384 * 2**20, build_bytes)
 
     assert workers(256, 0.01) == 64
-    assert 64 > workers(16, 0.01) > workers(16, 0.01, builds=True) > workers(16, 0.5) > workers(16, 2) == 1
+    assert 64 > workers(16, 0.01) > workers(16, 0.01, build_bytes=GIB) > workers(16, 0.5) > workers(16, 2) == 1
     assert workers(0, 0.01) == 1

@@ -13,7 +13,6 @@ LOG = logging.getLogger(__name__)
 MIB = 2**20
 RAY_BYTES = 900 * MIB  # its own processes and its object store
 WORKER_BYTES = 300 * MIB  # before it loads a model
-BUILD_BYTES = 1024 * MIB  # for hb_mapper, and the vendor's runtime
 MODEL_COPIES = 4  # in a worker: the graph, an edited one, and the sessions of both
 # The limit, the use, and the part of the use that the system can drop; for cgroup v2, then v1.
 MEMORY_FILES = (
@@ -27,8 +26,8 @@ class Capacity:
     cpus: int
     free_bytes: int
 
-    def workers(self, model_bytes: int, cache_bytes: int, builds: bool) -> int:
-        each = WORKER_BYTES + cache_bytes + MODEL_COPIES * model_bytes + BUILD_BYTES * builds
+    def workers(self, model_bytes: int, cache_bytes: int, build_bytes: int) -> int:
+        each = WORKER_BYTES + cache_bytes + MODEL_COPIES * model_bytes + build_bytes
         LOG.info("%d CPUs and %d MiB are free; a worker takes %d MiB", self.cpus, self.free_bytes // MIB, each // MIB)
         return max(1, min(self.cpus, (self.free_bytes - RAY_BYTES - model_bytes) // each))
 

@@ -5,7 +5,7 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -17,9 +17,8 @@ import qbisect_workers
 from qbisect.job.progress import Progress
 from qbisect_workers.runtimes.sessions import Arrays
 from qbisect_workers.tasks.blobs import digest, pack, unpack
-from qbisect_workers.tasks.builds import Identify
 from qbisect_workers.tasks.probes import Measure, Probe, Scoring, Whole
-from qbisect_workers.tasks.worker import Task
+from qbisect_workers.tasks.worker import Identify, Task, resource_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,6 +32,8 @@ class Pool(Protocol):
 
     @property
     def has_toolchain(self) -> bool: ...
+
+    def offers(self, resource: str) -> bool: ...
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Any]:
         """Records with the task's `index`, its `result`, and the `node` and `seconds` that it took."""
@@ -51,6 +52,7 @@ class CachedExecutor:
     def __init__(self, pool: Pool, store: Path, progress: Progress) -> None:
         self.pool, self.progress, self.work = pool, progress, Work()
         self._seen: set[str] = set()
+        self._releases: dict[str, str] = {}
         self._db = sqlite3.connect(store)
         self._db.execute("PRAGMA synchronous = OFF")  # the journal still makes it survive a killed process
         self._db.execute("CREATE TABLE IF NOT EXISTS results (key TEXT PRIMARY KEY, value BLOB)")
@@ -61,7 +63,7 @@ class CachedExecutor:
     def measure(self, scoring: Scoring, probes: Sequence[Probe], samples: Sequence[str]) -> list[np.ndarray]:
         """For each probe, a row for each sample."""
         setting = _key(scoring)
-        keys = [_key(setting, probe, self._release if probe.needs_toolchain else "") for probe in probes]
+        keys = [_key(setting, probe, self._release(resource_of(probe))) for probe in probes]
         self.work.probes.update(keys)
         lacking = defaultdict(list)  # probes, by the samples that they lack
         for key, probe in dict(zip(keys, probes, strict=True)).items():
@@ -88,7 +90,7 @@ class CachedExecutor:
         self, tasks: Sequence[Task], effort: int = 1, keep: Callable[[Arrays], bool] = lambda _: True
     ) -> list[Arrays]:
         """The arrays that each task returns. `effort` is a task's worth in inferences, for the progress bar."""
-        keys = [_key(task, self._release if task.needs_toolchain else "") for task in tasks]
+        keys = [_key(task, self._release(resource_of(task))) for task in tasks]
         lacking = list({key: task for key, task in zip(keys, tasks, strict=True) if not self._has(key)}.items())
         fresh = {}
         for index, arrays in self._run([task for _, task in lacking], [1] * len(lacking), effort):
@@ -104,10 +106,11 @@ class CachedExecutor:
     def ahead(self, job: Callable[[], object]) -> None:
         """A job whose tasks may be asked for soon. Only workers that are idle run them, into the cache."""
 
-    @cached_property
-    def _release(self) -> str:
-        """Of the toolchain, so that another one reuses neither builds nor what its runtime measured."""
-        return next(self.pool.run([Identify()])).result
+    def _release(self, resource: str | None) -> str:
+        """Of a toolchain, so that another one reuses neither builds nor what its runtime measured."""
+        if resource and resource not in self._releases:
+            self._releases[resource] = next(self.pool.run([Identify(resource)])).result
+        return self._releases[resource] if resource else ""
 
     def _run(self, tasks: Sequence[Task], inferences: Sequence[int], effort: int = 1) -> Iterator[tuple[int, Any]]:
         if tasks:

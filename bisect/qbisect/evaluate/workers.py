@@ -4,7 +4,7 @@ import logging
 import platform
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
@@ -19,12 +19,13 @@ from qbisect.evaluate.executor import Pool
 from qbisect.job import log
 from qbisect.job.options import Job
 from qbisect.model.onnx_files import external_files
-from qbisect_workers.horizon.toolchain import RESOURCE, find_hb_mapper
+from qbisect_workers.horizon.toolchain import Toolchain
 from qbisect_workers.pool.hosted import Order, cluster_pool, private_pool
 from qbisect_workers.pool.inline import InlinePool
 from qbisect_workers.pool.protocol import JoinError, PoolError
 from qbisect_workers.pool.scratch import scratch_folder
 from qbisect_workers.pool.settings import WORKER_ENVIRONMENT
+from qbisect_workers.runtimes.toolchains import ToolchainSpec
 from qbisect_workers.tasks.blobs import Catalog
 
 LOG = logging.getLogger(__name__)
@@ -32,14 +33,15 @@ OBJECT_STORE_BYTES = 256 * 2**20
 
 
 @contextmanager
-def workers_for(job: Job, catalog: Catalog) -> Iterator[Pool]:
+def workers_for(job: Job, catalog: Catalog, toolchains: Sequence[ToolchainSpec] | None = None) -> Iterator[Pool]:
     """The run's log is kept for as long as the workers are there."""
-    toolchain = job.toolchain_place
+    if toolchains is None:  # until pipeline.py passes them
+        toolchains = [Toolchain(job.toolchain_place)]
     try:
         with log.kept_in(job.output):
             LOG.info("Python %s, onnxruntime %s, %s", platform.python_version(), onnxruntime.__version__, sys.platform)
             LOG.info("Job: %s", job.model_dump_json(exclude_unset=True))
-            with _pool(job, catalog, job.cache_mib * 2**20, toolchain) as pool:
+            with _pool(job, catalog, job.cache_mib * 2**20, toolchains) as pool:
                 LOG.info("Workers: %d", pool.size)
                 yield pool
     except JoinError as error:
@@ -48,7 +50,9 @@ def workers_for(job: Job, catalog: Catalog) -> Iterator[Pool]:
         raise InputError(f"{error}. Then run the same command: it resumes.") from None
 
 
-def _pool(job: Job, catalog: Catalog, cache_bytes: int, toolchain: str | None) -> AbstractContextManager[Pool]:
+def _pool(
+    job: Job, catalog: Catalog, cache_bytes: int, toolchains: Sequence[ToolchainSpec]
+) -> AbstractContextManager[Pool]:
     if joined := _callers_ray():
         if job.address not in (None, "auto", joined):
             raise InputError(
@@ -57,31 +61,31 @@ def _pool(job: Job, catalog: Catalog, cache_bytes: int, toolchain: str | None) -
             )
         from qbisect_workers.pool import actors  # it imports Ray, which the other pools keep out of this process
 
-        return closing(actors.Pool(catalog, job.workers, cache_bytes, toolchain))
+        return closing(actors.Pool(catalog, job.workers, cache_bytes, toolchains))
     if job.address:
         check_head(job.address)
         # Our code is sent along, so that the cluster's workers run this very release.
         runtime = {"py_modules": [*qbisect.__path__, *qbisect_workers.__path__], "env_vars": WORKER_ENVIRONMENT}
-        return cluster_pool(catalog, Order(job.workers, cache_bytes, toolchain, job.address, {"runtime_env": runtime}))
-    has_toolchain = find_hb_mapper(toolchain) is not None
-    builds = has_toolchain and job.builds > 0
-    count = job.workers or capacity().workers(_model_bytes(job), cache_bytes, builds)
+        return cluster_pool(catalog, Order(job.workers, cache_bytes, toolchains, job.address, {"runtime_env": runtime}))
+    here = [toolchain for toolchain in toolchains if toolchain.is_here()]
+    build_bytes = max((toolchain.memory_bytes for toolchain in here if job.builds), default=0)
+    count = job.workers or capacity().workers(_model_bytes(job), cache_bytes, build_bytes)
     if count == 1:
-        return _inline_pool(catalog, cache_bytes, toolchain, has_toolchain)
+        return _inline_pool(catalog, cache_bytes, toolchains)
     options = {
         "num_cpus": count,
         "num_gpus": 0,
-        "resources": {RESOURCE: 1} if has_toolchain else {},
+        "resources": {toolchain.resource: 1 for toolchain in here},
         "object_store_memory": OBJECT_STORE_BYTES,
         "include_dashboard": False,
     }
-    return private_pool(catalog, Order(count, cache_bytes, toolchain, options=options))
+    return private_pool(catalog, Order(count, cache_bytes, toolchains, options=options))
 
 
 @contextmanager
-def _inline_pool(catalog: Catalog, cache_bytes: int, toolchain: str | None, has_toolchain: bool) -> Iterator[Pool]:
+def _inline_pool(catalog: Catalog, cache_bytes: int, toolchains: Sequence[ToolchainSpec]) -> Iterator[Pool]:
     with scratch_folder(Path(tempfile.gettempdir())) as blob_cache:
-        yield InlinePool(catalog, blob_cache, cache_bytes, toolchain, has_toolchain)
+        yield InlinePool(catalog, blob_cache, cache_bytes, toolchains)
 
 
 def _callers_ray() -> str | None:

@@ -8,13 +8,14 @@ import numpy as np
 import onnx
 
 from qbisect_workers.graph.subgraphs import fed_inputs, shape_of
+from qbisect_workers.horizon import handlers
 from qbisect_workers.horizon.toolchain import Toolchain
 from qbisect_workers.runtimes.sessions import Arrays
 
 
 class VendorProcess:
     def __init__(self, toolchain: Toolchain) -> None:
-        self.channel = toolchain.enter()
+        self.channel = toolchain.enter(handlers)
         self.numbers = itertools.count()
         self.closed: list[int] = []
 
@@ -25,16 +26,16 @@ class VendorSession:
         self._inputs = fed_inputs(model.graph)
         closed = [process.closed.pop() for _ in range(len(process.closed))]
         content = np.frombuffer(model.SerializeToString(), np.uint8)
-        self._channel.ask("open", {"model": content}, session=self._number, closed=closed)
+        self._channel.ask("open_session", {"model": content}, session=self._number, closed=closed)
         weakref.finalize(self, process.closed.append, self._number)
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
         taken = {value.name: _as_taken(feeds[value.name], value) for value in self._inputs}
-        return self._channel.ask("run", taken, session=self._number)
+        return self._channel.ask("run_session", taken, session=self._number)
 
 
 def _as_taken(array: np.ndarray, value: onnx.ValueInfoProto) -> np.ndarray:
-    """An integer model takes pictures as int8, and maybe in the other layout than its float quantized model."""
+    """An integer model takes images as int8, and maybe in the other layout than its float model."""
     if array.ndim == 4 and array.shape != shape_of(value):
         channels_last = array.transpose(0, 2, 3, 1)
         array = channels_last if channels_last.shape == shape_of(value) else array.transpose(0, 3, 1, 2)

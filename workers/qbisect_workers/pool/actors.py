@@ -20,10 +20,10 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from qbisect_workers.graph import weights
-from qbisect_workers.horizon.toolchain import RESOURCE
-from qbisect_workers.pool.protocol import Blobs, Done, PoolError, kinds_of
+from qbisect_workers.pool.protocol import Blobs, Done, Offering, PoolError, kinds_of
 from qbisect_workers.pool.scratch import hold, remove_unless_held
-from qbisect_workers.tasks.worker import Task, Worker
+from qbisect_workers.runtimes.toolchains import ToolchainSpec
+from qbisect_workers.tasks.worker import Task, Worker, resource_of
 
 LOG = logging.getLogger(__name__)
 PIECE_BYTES = 32 * 2**20
@@ -40,15 +40,15 @@ class Place:
 
     node: str
     blob_cache: str  # unique, so that a blob cache made anew is known to be empty
-    has_toolchain: bool
+    resources: frozenset[str]
 
 
 class QbisectWorker:
-    def __init__(self, job: str, cache_bytes: int, toolchain: str | None) -> None:
+    def __init__(self, job: str, cache_bytes: int, toolchains: Sequence[ToolchainSpec]) -> None:
         node = ray.get_runtime_context().get_node_id()
         blob_cache = _hold_blob_cache(session_folder() / "qbisect-shelves", f"{job}-{node[:8]}-")
-        self._place = Place(node, str(blob_cache), node in _toolchain_nodes())
-        self._worker = Worker(blob_cache, cache_bytes, toolchain)
+        self._place = Place(node, str(blob_cache), frozenset(own_node()["Resources"]))
+        self._worker = Worker(blob_cache, cache_bytes, toolchains)
 
     def place(self) -> Place:
         return self._place
@@ -78,31 +78,28 @@ class WorkerSlot:
     """One share of the pool, and the actor that now fills it."""
 
     wanted_node: str
-    wants_toolchain: bool
+    resources: frozenset[str]  # those of that node, of the toolchains
     actor: Any = None
     place: Place | None = None  # known once the actor has started
     failures: int = 0  # since it last finished a task
 
 
-class Pool:
-    def __init__(self, catalog: Blobs, size: int | None, cache_bytes: int, toolchain: str | None) -> None:
+class Pool(Offering):
+    def __init__(self, catalog: Blobs, size: int | None, cache_bytes: int, toolchains: Sequence[ToolchainSpec]) -> None:
         self._catalog = catalog
         self._actors = ray.remote(QbisectWorker)
-        self._arguments = (uuid.uuid4().hex[:12], cache_bytes, toolchain)
+        self._arguments = (uuid.uuid4().hex[:12], cache_bytes, toolchains)
         self._delivered: dict[str, set[str]] = defaultdict(set)  # by blob cache
         self._idle: dict[WorkerSlot, Place] = {}
         self._busy: dict[ray.ObjectRef, tuple[WorkerSlot, int | None]] = {}  # None: it is asked for its place
-        self._worker_slots = _worker_slots(size)
+        self._worker_slots = _worker_slots(size, frozenset(toolchain.resource for toolchain in toolchains))
+        self.resources = {name for worker_slot in self._worker_slots for name in worker_slot.resources}
         for worker_slot in self._worker_slots:
             self._fill(worker_slot)
 
     @property
     def size(self) -> int:
         return len(self._worker_slots)
-
-    @property
-    def has_toolchain(self) -> bool:
-        return any(worker_slot.wants_toolchain for worker_slot in self._worker_slots)
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Done]:
         """Results in the order in which they finish."""
@@ -117,10 +114,10 @@ class Pool:
         while left:
             self._dispatch(tasks, waiting)
             ready, _ = ray.wait(list(self._busy), timeout=1)
-            if ready or not self._is_stranded():
+            if ready or not (lost := self._lost_resources()):
                 last_hope = time.monotonic()
             elif time.monotonic() > last_hope + TOOLCHAIN_WAIT_S:
-                raise PoolError(f"The cluster has lost its last node with the resource {RESOURCE}. Start one")
+                raise PoolError(f"The cluster has lost its last node with the resource {min(lost)}. Start one")
             for reference in ready:
                 worker_slot, index = self._busy.pop(reference)
                 try:
@@ -151,7 +148,7 @@ class Pool:
     def _fill(self, worker_slot: WorkerSlot) -> None:
         actor = self._actors.options(
             num_cpus=CPU_SHARE,
-            resources={RESOURCE: TOOLCHAIN_SHARE} if worker_slot.wants_toolchain else {},
+            resources=dict.fromkeys(worker_slot.resources, TOOLCHAIN_SHARE),
             scheduling_strategy=NodeAffinitySchedulingStrategy(worker_slot.wanted_node, soft=True),
         )
         worker_slot.actor, worker_slot.place = actor.remote(*self._arguments), None
@@ -176,15 +173,16 @@ class Pool:
         while self._idle:
             self._call(self._idle.popitem()[0])
 
-    def _is_stranded(self) -> bool:
-        """Nothing runs, and what is left waits for a node of a kind that the cluster no longer has."""
-        starting = [worker_slot.wants_toolchain and index is None for worker_slot, index in self._busy.values()]
-        running = [index is not None for _, index in self._busy.values()]
-        return any(starting) and not any(running) and not _toolchain_nodes()
+    def _lost_resources(self) -> set[str]:
+        """What the cluster no longer has, if nothing runs and the workers that are left wait for it."""
+        if any(index is not None for _, index in self._busy.values()):
+            return set()
+        offered = {name for node in ray.nodes() if node["Alive"] for name in node["Resources"]}
+        return {name for worker_slot, _ in self._busy.values() for name in worker_slot.resources} - offered
 
     def _dispatch(self, tasks: Sequence[Task], waiting: deque[int]) -> None:
         for worker_slot, place in list(self._idle.items()):
-            index = next((i for i in waiting if place.has_toolchain or not tasks[i].needs_toolchain), None)
+            index = next((i for i in waiting if resource_of(tasks[i]) in {None, *place.resources}), None)
             if index is None:
                 continue
             del self._idle[worker_slot]
@@ -223,18 +221,14 @@ def session_folder() -> Path:
     return Path(own_node()["RayletSocketName"]).parents[1]
 
 
-def _toolchain_nodes() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"] and RESOURCE in node["Resources"]}
-
-
-def _worker_slots(size: int | None) -> list[WorkerSlot]:
-    """A worker slot for each CPU, dealt over the nodes in turn; those with the toolchain come first."""
-    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: RESOURCE not in node["Resources"])
+def _worker_slots(size: int | None, resources: frozenset[str]) -> list[WorkerSlot]:
+    """A worker slot for each CPU, dealt over the nodes in turn; those with a toolchain come first."""
+    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda n: -len(resources & set(n["Resources"])))
     by_node = [[node] * int(node["Resources"].get("CPU", 0)) for node in nodes]
     # A cluster that scales from zero has no CPU yet. Asking for one on any node makes it grow.
     places = [node for node in chain.from_iterable(zip_longest(*by_node)) if node] or nodes[:1]
     chosen = islice(cycle(places), size or len(places))
-    return [WorkerSlot(node["NodeID"], RESOURCE in node["Resources"]) for node in chosen]
+    return [WorkerSlot(node["NodeID"], resources & set(node["Resources"])) for node in chosen]
 
 
 def _hold_blob_cache(shelves: Path, prefix: str) -> Path:

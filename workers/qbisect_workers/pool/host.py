@@ -45,8 +45,8 @@ def serve(pipe: Connection) -> None:
         raise
     LOG.info("Ray %s is up", ray.__version__)
     _in_background(_end_with_processes if is_private else _end_with_node)
-    with closing(Pool(ParentsBlobs(pipe), order.size, order.cache_bytes, order.toolchain)) as pool:
-        pipe.send((pool.size, pool.has_toolchain))
+    with closing(Pool(ParentsBlobs(pipe), order.size, order.cache_bytes, order.toolchains)) as pool:
+        pipe.send((pool.size, pool.resources))
         results: Iterator[Done] = iter(())
         while True:
             if tasks := pipe.recv():

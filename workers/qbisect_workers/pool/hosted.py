@@ -26,9 +26,10 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from qbisect_workers.pool.protocol import Blobs, Done, PoolError, disk_full
+from qbisect_workers.pool.protocol import Blobs, Done, Offering, PoolError, disk_full
 from qbisect_workers.pool.scratch import is_full, scratch_folder
 from qbisect_workers.pool.settings import DRIVER_ENVIRONMENT, private_environment
+from qbisect_workers.runtimes.toolchains import ToolchainSpec
 from qbisect_workers.tasks.worker import Task
 
 LOG = logging.getLogger(__name__)
@@ -40,11 +41,11 @@ LOGGED_LINES = 20  # of each of Ray's own logs, after a failure
 
 @dataclass(frozen=True)
 class Order:
-    """The first request. It is answered with the pool's size, and whether it has a toolchain."""
+    """The first request. It is answered with the pool's size, and the resources that it offers."""
 
     size: int | None
     cache_bytes: int
-    toolchain: str | None
+    toolchains: Sequence[ToolchainSpec]
     address: str = "local"
     options: Mapping[str, Any] = field(default_factory=dict)  # for ray.init
 
@@ -54,9 +55,9 @@ class Need:
     key: str
 
 
-class HostedPool:
+class HostedPool(Offering):
     def __init__(self, catalog: Blobs, environment: Mapping[str, str], home: Path | None = None) -> None:
-        self.size, self.has_toolchain = 0, False
+        self.size, self.resources = 0, set()
         self._catalog, self._home = catalog, home
         self._pipe, theirs = Pipe()
         with theirs:
@@ -73,7 +74,7 @@ class HostedPool:
         self._listener.start()
 
     def start(self, order: Order) -> None:
-        self.size, self.has_toolchain = self._ask(order, time.monotonic() + START_S)
+        self.size, self.resources = self._ask(order, time.monotonic() + START_S)
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Done]:
         """Results in the order in which they finish. A list starts a batch, and None asks for its next result."""

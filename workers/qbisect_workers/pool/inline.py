@@ -6,18 +6,24 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from qbisect_workers.pool.protocol import Blobs, Done, disk_full, kinds_of
+from qbisect_workers.horizon.toolchain import Toolchain
+from qbisect_workers.pool.protocol import Blobs, Done, Offering, disk_full, kinds_of
+from qbisect_workers.runtimes.toolchains import ToolchainSpec
 from qbisect_workers.tasks.worker import Task, Worker
 
 LOG = logging.getLogger(__name__)
 
 
-class InlinePool:
+class InlinePool(Offering):
     size = 1
 
-    def __init__(self, catalog: Blobs, blob_cache: Path, cache_bytes: int, toolchain: str | None, has_toolchain: bool):
-        self.has_toolchain = has_toolchain
-        self.catalog, self.worker = catalog, Worker(blob_cache, cache_bytes, toolchain)
+    def __init__(
+        self, catalog: Blobs, blob_cache: Path, cache_bytes: int, toolchains: Sequence[ToolchainSpec] = (), *old: bool
+    ) -> None:
+        if old:  # until tests/support/jobs.py passes toolchains
+            toolchains = [Toolchain(str(toolchains))] if toolchains else []
+        self.resources = {toolchain.resource for toolchain in toolchains if toolchain.is_here()}
+        self.catalog, self.worker = catalog, Worker(blob_cache, cache_bytes, toolchains)
         self._delivered: set[str] = set()
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Done]:

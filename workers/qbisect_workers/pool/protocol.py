@@ -23,6 +23,19 @@ class Blobs(Protocol):
     def read(self, key: str) -> bytes: ...
 
 
+class Offering:
+    resources: set[str]
+
+    def offers(self, resource: str) -> bool:
+        """Whether some worker has the toolchain of this name."""
+        return resource in self.resources
+
+    @property
+    def has_toolchain(self) -> bool:
+        """Until backends/horizon/backend.py asks `offers`."""
+        return bool(self.resources)
+
+
 @dataclass(frozen=True)
 class Done:
     index: int

@@ -44,7 +44,6 @@ class Int8Alone:
     layer: Layer
     fit: str  # a blob, without the weights
     inputs: tuple[str, ...]  # of all layers, so that one float pass serves all such probes
-    needs_toolchain = False
 
     @property
     def blobs(self) -> tuple[str, ...]:
@@ -81,7 +80,6 @@ class Gptq:
     subject: Subject
     samples: tuple[str, ...]
     layers: tuple[tuple[Layer, str], ...]  # each with the blob of its fit, without the weights
-    needs_toolchain = False
 
     @property
     def blobs(self) -> tuple[str, ...]:

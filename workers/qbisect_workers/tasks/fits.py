@@ -18,7 +18,6 @@ SHIFT, SIGNED_BINS = 19, 2**12
 class OnSamples:
     subject: Subject
     samples: tuple[str, ...]
-    needs_toolchain = False
 
     @property
     def blobs(self) -> tuple[str, ...]:

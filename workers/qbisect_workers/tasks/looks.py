@@ -28,8 +28,8 @@ class Look:
         return Measure(self.scoring, self.probes, (self.sample,)).blobs
 
     @property
-    def needs_toolchain(self) -> bool:
-        return any(probe.needs_toolchain for probe in self.probes)
+    def resource(self) -> str | None:
+        return Measure(self.scoring, self.probes, ()).resource
 
     def run(self, worker: Worker) -> Arrays:
         probes = (self.scoring.reference, *self.probes)

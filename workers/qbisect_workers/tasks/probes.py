@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Protocol
 
 import numpy as np
 import onnx
 
-from qbisect_workers.graph.edits import Edit, Offset
-from qbisect_workers.horizon.integer import Anchor, Units
-from qbisect_workers.horizon.vendor import VendorSession
+from qbisect_workers.graph.edits import Edit
 from qbisect_workers.runtimes.sessions import Arrays, OrtSession, Session, default_options
 from qbisect_workers.tasks.padding import Padding
 from qbisect_workers.tasks.streams import Player, Stream
-from qbisect_workers.tasks.worker import Subject, Worker
+from qbisect_workers.tasks.worker import Subject, Worker, resource_of
 
 Outputs = Sequence[np.ndarray]
 Runner = Callable[[str, Arrays], Outputs]  # from a sample's blob, and the state that replaces the sample's own
@@ -25,11 +23,10 @@ class Scorer(Protocol):
 
 
 class Probe(Protocol):
-    @property
-    def blobs(self) -> tuple[str, ...]: ...
+    """A variant of a model. Like a task, it may name a `resource`."""
 
     @property
-    def needs_toolchain(self) -> bool: ...
+    def blobs(self) -> tuple[str, ...]: ...
 
     def prepare(self, worker: Worker, subject: Subject) -> Runner: ...
 
@@ -40,7 +37,6 @@ class Simulated:
 
     edits: tuple[Edit, ...] = ()
     blobs = ()
-    needs_toolchain = False
 
     def prepare(self, worker: Worker, subject: Subject) -> Runner:
         simulator = worker.simulator(subject)
@@ -50,72 +46,26 @@ class Simulated:
 
 @dataclass(frozen=True)
 class Whole:
-    """A model file as it is, on onnxruntime or, for an integer model, on the vendor's runtime."""
+    """A model file as it is, on onnxruntime. For another runtime, a subclass has its own `open`."""
 
     model: str
     outputs: tuple[str, ...]  # in the order of the float graph's
-    needs_toolchain: bool = False
     as_written: bool = True  # False: in a default session, which fuses and merges nodes
 
     @property
     def blobs(self) -> tuple[str, ...]:
         return (self.model,)
 
-    def prepare(self, worker: Worker, subject: Subject) -> Runner:
-        def start(model: onnx.ModelProto) -> Session:
-            if self.needs_toolchain:
-                return VendorSession(worker.vendor, model)
-            return OrtSession(model, None if self.as_written else default_options())
+    def open(self, worker: Worker, model: onnx.ModelProto) -> Session:
+        return OrtSession(model, None if self.as_written else default_options())
 
+    def prepare(self, worker: Worker, subject: Subject) -> Runner:
         # Opened when it is first needed, and then held, however many others the task opens.
-        session = cache(lambda: worker.session(self, self.model, start))
+        session = cache(lambda: worker.session(self, self.model, partial(self.open, worker)))
 
         def run(sample: str, state: Arrays) -> Outputs:
             outputs = session().run(worker.arrays(sample) | state)
             return [outputs[name] for name in self.outputs]
-
-        return run
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """An integer model, and the calibrated one that it was made from, as edits of the subject."""
-
-    model: str
-    anchors: tuple[Anchor, ...]
-    edits: tuple[Edit, ...]
-
-    def offsets(self, worker: Worker, subject: Subject, sample: str) -> Arrays:
-        def extract() -> Units:
-            simulator, swaps = worker.simulator(subject), worker.swaps(subject)
-            return Units(worker.model(self.model), self.anchors, simulator, self.edits, swaps, worker.vendor)
-
-        key = (self.model, subject)
-        return worker.activations(
-            (*key, sample), lambda: worker.models.get(key, extract).offsets(worker.arrays(sample))
-        )
-
-
-@dataclass(frozen=True)
-class CompilerError:
-    """The float graph with the error that compiling added in a window of units, and with no other."""
-
-    build: Compiled
-    window: tuple[str, ...]
-    needs_toolchain = True
-
-    @property
-    def blobs(self) -> tuple[str, ...]:
-        return (self.build.model,)
-
-    def prepare(self, worker: Worker, subject: Subject) -> Runner:
-        simulator = worker.simulator(subject)
-
-        def run(sample: str, state: Arrays) -> Outputs:
-            offsets = self.build.offsets(worker, subject, sample)
-            edits = [Offset(tensor) for tensor in self.window if tensor in offsets]
-            feeds = {edit.feed: offsets[edit.tensor] for edit in edits}
-            return simulator.run(simulator.place(edits), worker.floats(subject, sample) | feeds, state)
 
         return run
 
@@ -156,8 +106,8 @@ class Measure:
         return (subject.graph, subject.swaps, *models, *steps)
 
     @property
-    def needs_toolchain(self) -> bool:
-        return any(probe.needs_toolchain for probe in self.probes)
+    def resource(self) -> str | None:
+        return resource_of(self.scoring.reference, self.scoring.beside, *self.probes)
 
     def run(self, worker: Worker) -> list[list[np.ndarray]]:
         """Rows by sample, then by probe: in that order each float pass serves every probe, however small the cache."""

@@ -27,7 +27,6 @@ class Benchmark:
     samples: tuple[str, ...]
     machine: str  # so that times from another one are not reused
     lines: tuple[float, ...] = ()  # it goes on until the last model's time over the first's is clear of these
-    needs_toolchain = False
 
     @property
     def blobs(self) -> tuple[str, ...]:

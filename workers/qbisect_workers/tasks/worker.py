@@ -1,21 +1,21 @@
 """One worker's state: what it has loaded and cached, and may lose at any time."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 import onnx
 
 from qbisect_workers.graph.weights import Stored, bytes_outside
-from qbisect_workers.horizon.toolchain import Toolchain
-from qbisect_workers.horizon.vendor import VendorProcess
 from qbisect_workers.runtimes.cache import Budgeted
 from qbisect_workers.runtimes.sessions import Arrays, Session
 from qbisect_workers.runtimes.simulator import Simulator
+from qbisect_workers.runtimes.toolchains import ToolchainSpec
 from qbisect_workers.tasks.blobs import BlobCache, unpack
 
+T = TypeVar("T")
+Spec = TypeVar("Spec", bound=ToolchainSpec)
 OPEN_MODELS = 3
 MODEL_BYTES = 2**25  # a larger model counts as several
 
@@ -29,32 +29,50 @@ class Subject:
 
 
 class Task(Protocol):
-    """Work whose result depends on nothing but its fields, so that it can be cached and repeated."""
+    """Work whose result depends on nothing but its fields, so that it can be cached and repeated.
+
+    One that needs a toolchain has an attribute `resource`: the name of that toolchain's Ray resource.
+    """
 
     @property
     def blobs(self) -> tuple[str, ...]: ...
 
-    @property
-    def needs_toolchain(self) -> bool: ...
-
     def run(self, worker: "Worker") -> Any: ...
 
 
+def resource_of(*parts: object) -> str | None:
+    """What some tasks or probes need of a node. None: any node will do."""
+    return next((resource for part in parts if (resource := getattr(part, "resource", None))), None)
+
+
+@dataclass(frozen=True)
+class Identify:
+    """The release of a toolchain."""
+
+    resource: str
+    blobs = ()
+
+    def run(self, worker: "Worker") -> str:
+        return worker.toolchains[self.resource].release()
+
+
 class Worker:
-    def __init__(self, blob_cache: Path, cache_bytes: int, toolchain: str | None) -> None:
+    def __init__(self, blob_cache: Path, cache_bytes: int, toolchains: Sequence[ToolchainSpec] = ()) -> None:
         self.blob_cache = BlobCache(blob_cache)
-        self._toolchain = toolchain
+        self.toolchains = {toolchain.resource: toolchain for toolchain in toolchains}
+        self._state: dict[Hashable, Any] = {}
         self._simulators = Budgeted[Simulator](2)
         self._activations = Budgeted[Arrays](cache_bytes)
         self.models = Budgeted[Any](OPEN_MODELS)
 
-    @cached_property
-    def toolchain(self) -> Toolchain:
-        return Toolchain(self._toolchain)
+    def toolchain(self, kind: type[Spec]) -> Spec:
+        return cast(Spec, self.toolchains[kind.resource])
 
-    @cached_property
-    def vendor(self) -> VendorProcess:
-        return VendorProcess(self.toolchain)
+    def state(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What a backend keeps for as long as this worker lives, such as a vendor's process."""
+        if key not in self._state:
+            self._state[key] = make()
+        return self._state[key]
 
     def model(self, blob: str) -> onnx.ModelProto:
         return onnx.load_from_string(self.blob_cache.read(blob))

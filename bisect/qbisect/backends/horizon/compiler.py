@@ -35,10 +35,9 @@ from qbisect.model.recipe import Recipe
 from qbisect.model.revision import noting
 from qbisect.wording import tr
 from qbisect_workers.graph.subgraphs import fed_inputs
+from qbisect_workers.horizon.tasks import Compile, IntegerModel
 from qbisect_workers.horizon.toolchain import BUILD_CONFIG, BUILD_LOG
 from qbisect_workers.runtimes.sessions import Arrays
-from qbisect_workers.tasks.builds import Compile
-from qbisect_workers.tasks.probes import Whole
 
 KEPT_BUILDS = 4  # for the plans, while settings are tried
 FAST_LEVELS = ("O0", "O1")  # the level changes the latency and the time to build, and no computed value
@@ -203,7 +202,7 @@ class Compiler(Toolchain):
         names, shown = output_names(quant.graph), copy_of(integer)
         known = {value.name: value for value in integer.graph.value_info}
         shown.graph.output.extend(known[name] for name in names if name not in output_names(integer) and name in known)
-        probe = Whole(self._evaluator.catalog.add(shown.SerializeToString()), names, needs_toolchain=True)
+        probe = IntegerModel(self._evaluator.catalog.add(shown.SerializeToString()), names)
         # The compiler's latency leaves out the CPU, where the plan for a chip without int16 does its work.
         price = speed.latency_us if speed and self._chip.has_int16 else 0
         return Compiled(probe, speed, price, integer=integer, quant=quant, log=log)

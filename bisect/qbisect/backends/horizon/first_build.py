@@ -9,10 +9,10 @@ from qbisect.errors import InputError
 from qbisect.evaluate.workers import workers_for
 from qbisect.job import output_folder
 from qbisect.job.options import Job
-from qbisect_workers.horizon.toolchain import BUILD_CONFIG, BUILD_LOG, BUILD_OUTPUT, find_hb_mapper
+from qbisect_workers.horizon.tasks import Compile
+from qbisect_workers.horizon.toolchain import BUILD_CONFIG, BUILD_LOG, BUILD_OUTPUT, RESOURCE, Toolchain, find_hb_mapper
 from qbisect_workers.runtimes.sessions import Arrays, ModelError
 from qbisect_workers.tasks.blobs import Catalog, digest
-from qbisect_workers.tasks.builds import Compile
 
 STAMP = "built_from"  # the digest of all that the build read; it is written last
 
@@ -41,8 +41,8 @@ def build_first(job: Job, build: Build) -> None:
 
 
 def _compiled(job: Job, build: Build, catalog: Catalog, task: Compile) -> Arrays:
-    with workers_for(job.model_copy(update={"workers": 1}), catalog) as pool:
-        if not pool.has_toolchain:
+    with workers_for(job.model_copy(update={"workers": 1}), catalog, [Toolchain(job.toolchain_place)]) as pool:
+        if not pool.offers(RESOURCE):
             raise _no_toolchain(job, build)
         return next(pool.run([task])).result
 

@@ -15,7 +15,7 @@ from qbisect.model.pair import output_names
 from qbisect.model.quant_model import QuantModel
 from qbisect_workers.graph.edits import QuantParams
 from qbisect_workers.horizon.integer import Anchor
-from qbisect_workers.tasks.probes import Compiled, CompilerError
+from qbisect_workers.horizon.tasks import Compiled, CompilerError
 
 SUFFIX = "_quantized"
 # These give their output the scale of the quantizer behind them. Other ops pass their input's scale on.

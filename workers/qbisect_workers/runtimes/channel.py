@@ -1,4 +1,4 @@
-"""Our end of vendor_server. Everything, its source included, goes through standard input and output."""
+"""Our end of server.py. Everything, its source included, goes through standard input and output."""
 
 import inspect
 import json
@@ -6,9 +6,10 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
-from qbisect_workers.horizon import vendor_server
+from qbisect_workers.runtimes import server
 from qbisect_workers.runtimes.sessions import Arrays, ModelError
 
 # With -c, the current folder is on Python's path, and a file of the user's could stand in for a library.
@@ -17,8 +18,14 @@ EXIT_WAIT_S = 10
 
 
 class Channel:
-    def __init__(self, python: Sequence[str], environment: Mapping[str, str], remedy: str) -> None:
-        """`remedy` is what to tell the user if the server ends."""
+    def __init__(
+        self, python: Sequence[str], environment: Mapping[str, str], remedy: str, handlers: ModuleType | None = None
+    ) -> None:
+        """`remedy` is what to tell the user if the server ends.
+
+        The server executes the source of `handlers`. Each function there is a method for `ask`: it takes the arrays
+        and the arguments, and returns arrays.
+        """
         self._remedy, self._greeted = remedy, False
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         try:
@@ -31,17 +38,19 @@ class Channel:
             )
         except OSError as error:
             raise ModelError(f"{python[0]} cannot be started: {error.strerror}. {remedy}") from None
+        if handlers:
+            self.ask("load", {}, source=inspect.getsource(handlers))
 
     def ask(self, method: str, arrays: Arrays, **arguments: Any) -> Arrays:
         requests, answers = self._process.stdin, self._process.stdout
         assert requests and answers
         try:
             if not self._greeted:
-                requests.write(json.dumps(inspect.getsource(vendor_server)).encode() + b"\n")
+                requests.write(json.dumps(inspect.getsource(server)).encode() + b"\n")
                 requests.flush()
-                self._greeted = any(line.endswith(vendor_server.GREETING) for line in answers)
-            vendor_server.send(requests, {"do": method, "with": arguments}, arrays)
-            head, outputs = vendor_server.receive(answers)
+                self._greeted = any(line.endswith(server.GREETING) for line in answers)
+            server.send(requests, {"do": method, "with": arguments}, arrays)
+            head, outputs = server.receive(answers)
         except (EOFError, BrokenPipeError):
             status = self._process.wait()
             self._complaints.seek(0)
