@@ -12,6 +12,7 @@ from places import FIXTURES
 from qbisect import InputError
 from qbisect.backends.emit import emit
 from qbisect.cli.commands import app
+from qbisect.job import output_folder
 
 
 @pytest.fixture
@@ -76,13 +77,51 @@ def test_a_run_that_died_before_its_result_leaves_files_that_are_ours(quants, tm
 def test_a_released_folder_emits_and_takes_a_run_of_its_job_file(released):
     before = json.loads((released / "out/result.json").read_text())
     emit(released / "out", "aimet")
-    assert json.loads((released / "out/result.json").read_text()) == before | {
-        "files": [*before["files"], "encodings.json"]
-    }
+    emitted = json.loads((released / "out/result.json").read_text())
+    assert emitted == before | {"files": [*before["files"], "encodings.json"], "digests": emitted["digests"]}
     after = run_inline(released / "job.yaml")
     assert keys(before) <= keys(after)
     assert [{key: o[key] for key in before["overrides"][0]} for o in after["overrides"]] == before["overrides"]
     assert not (released / "out/encodings.json").exists()
+
+
+@pytest.mark.parametrize("name", ["ort_overrides.json", "result.json"])
+def test_an_edit_is_seen_after_the_state_folder_was_deleted(quants, tmp_path, name):
+    out = tmp_path / "out"
+    run_inline(**quants.options())
+    shutil.rmtree(out / ".qbisect")
+    run_inline(**quants.options())
+    assert not list(out.glob("earlier-*"))
+    shutil.rmtree(out / ".qbisect")
+    (out / name).write_text(edited := (out / name).read_text() + "\n")
+    with pytest.raises(InputError, match="changed since"):
+        run_inline(**quants.options())
+    assert (out / name).read_text() == edited
+
+
+def test_a_folder_without_any_record_keeps_its_files_aside(released):
+    out = released / "out"
+    (out / "ort_overrides.json").write_text("edited")
+    (out / "report.html").write_text("edited too")
+    run_inline(released / "job.yaml", target="aimet")
+    assert (out / "earlier-1/ort_overrides.json").read_text() == "edited"
+    assert (out / "earlier-1/report.html").read_text() == "edited too"
+
+
+def test_files_in_subfolders_come_and_go_and_one_that_was_built_again_is_kept(released, tmp_path):
+    result, out = output_folder.read_result(released / "out"), tmp_path / "new"
+    with output_folder.claimed(out):
+        output_folder.write_run(out, result, {"a/model.bin": b"1", "b/model.bin": b"2"})
+        assert [(out / name).read_bytes() for name in ("a/model.bin", "b/model.bin")] == [b"1", b"2"]
+        (out / "a/model.bin").write_bytes(b"built by hand")
+        output_folder.write_run(out, result, {"a/model.bin": b"3"})
+    assert (out / "earlier-1/a/model.bin").read_bytes() == b"built by hand"
+    assert (out / "a/model.bin").read_bytes() == b"3" and not (out / "b").exists()
+
+
+@pytest.mark.parametrize("name", ["../x", "a/../../x", "/x", "C:/x", "a\\..\\x", ".qbisect/lock", "a/", ""])
+def test_a_listed_name_cannot_lead_out_of_the_folder(name):
+    assert not output_folder.is_own_name(name)
 
 
 def test_every_released_flag_is_still_there():

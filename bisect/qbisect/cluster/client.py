@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 import requests
+from requests.adapters import HTTPAdapter, Retry
 
 from qbisect.errors import InputError
 from qbisect.evaluate.cluster_checks import CONNECT_S
@@ -16,6 +17,9 @@ from qbisect_workers.tasks.blobs import digest
 
 ANSWER_S = 120
 POLL_S = 1
+# A proxy answers so while the head is busy or restarts. These tries last two minutes. A POST is never sent twice.
+RETRY = Retry(total=7, backoff_factor=1, status_forcelist=(502, 503, 504), raise_on_status=False)
+FIRST_RETRY = RETRY.new(total=2, connect=False, read=False, other=0)  # a wrong address is told at once
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 URL_REMEDY = "Give the URL of the cluster's dashboard, such as http://HOST:8265."
 TOKEN_REMEDY = "Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head."
@@ -57,6 +61,8 @@ class Client:
         self.address = address.rstrip("/")
         self._headers = {"Authorization": f"Bearer {token}"} if (token := _token()) else {}
         self._uploaded: list[str] = []
+        self._session = requests.Session()
+        self._session.mount(self.address, HTTPAdapter(max_retries=FIRST_RETRY))
         try:
             theirs = self._ask("GET", "/api/version", wait_s=CONNECT_S, or_missing=True).json()["ray_version"]
             is_too_old = tuple(map(int, theirs.split(".")[:2])) < OLDEST_RAY
@@ -65,6 +71,7 @@ class Client:
         if is_too_old:
             oldest = ".".join(map(str, OLDEST_RAY))
             raise InputError(f"--address {address}: the cluster has Ray {theirs}. Install Ray {oldest} or later there.")
+        self._session.mount(self.address, HTTPAdapter(max_retries=RETRY))
 
     def upload(self, content: bytes) -> str:
         """Store bytes on the head, and return their key."""
@@ -117,7 +124,7 @@ class Client:
         **content: Any,
     ) -> requests.Response:
         try:
-            answer = requests.request(
+            answer = self._session.request(
                 method,
                 self.address + endpoint,
                 headers=self._headers,

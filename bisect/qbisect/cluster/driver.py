@@ -53,9 +53,8 @@ def drive(job_id: str) -> None:
         except InputError as error:
             raise InputError(str(error).replace(str(mirror), "")) from None
         with (session / "logs" / archive_name(job_id)).open("wb") as archive:
-            write_archive(
-                archive, {Path(name): work / "output" / name for name in (*result.files, output_folder.RESULT)}
-            )
+            names = output_folder.written_names(work / "output")
+            write_archive(archive, {Path(name): work / "output" / name for name in names})
     terminal.say(f"{VERDICT_MARK}{result.verdict}. {result.summary}")
 
 

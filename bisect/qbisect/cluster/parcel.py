@@ -15,7 +15,7 @@ from qbisect.errors import InputError
 from qbisect.inputs import open_inputs
 from qbisect.inputs.models import open_pair
 from qbisect.job.options import PATHS, Job
-from qbisect.job.output_folder import RESULT, STATE, read_result
+from qbisect.job.output_folder import STATE, read_result, written_names
 from qbisect.metrics import metric_named
 from qbisect.model.onnx_files import external_files, load_model
 from qbisect.model.pair import input_specs
@@ -61,7 +61,8 @@ def make_parcel(job: Job) -> Parcel:
         files += _build_files(build) if build else []
     files += [function.file for function in job.functions.values() if function.file]
     if job.start_from and job.start_from.exists():
-        files += [job.start_from / name for name in (RESULT, *read_result(job.start_from).files)]
+        read_result(job.start_from)
+        files += [job.start_from / name for name in written_names(job.start_from)]
         files += (job.start_from / STATE).glob("*.json")
     contents: dict[Path, Path | bytes] = {_absolute(file): file for file in files if file.exists()}
     for samples in (path for path in (job.samples, job.holdout) if path and path.exists()):

@@ -93,8 +93,7 @@ def receive(client: Client, job: Details, folder: Path) -> schema.Result:
         raise InputError(f"Job {job_id}: its result came back damaged. Fetch it again.") from None
     output_folder.check_not_overwritten(folder, files, [Path(job["metadata"][LABEL])])
     with output_folder.claimed(folder):
-        output_folder.write_run(folder, result, files)
-    return result
+        return output_folder.write_run(folder, result, files)
 
 
 def _our_code() -> Files:

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,6 +17,7 @@ RESULT, REPORT, MIXED, INT8 = "result.json", "report.html", "mixed.onnx", "int8.
 FITTED = "float_fitted.onnx"
 STATE = ".qbisect"  # the lock, and these:
 MEASUREMENTS, JOB, WRITTEN = "measurements.sqlite", "job.json", "written.json"
+UNSIGNED = "<the digest of this file>"
 
 
 @contextmanager
@@ -35,29 +37,33 @@ def claimed(folder: Path) -> Iterator[Path]:
 
 def check_not_overwritten(folder: Path, names: Collection[str], inputs: Sequence[Path]) -> None:
     """Before any work: writing files of these names must lose nothing of the user's."""
+    record = _Record(folder)
     for name in (RESULT, REPORT, *names):
         if _is_among(folder / name, inputs):
             raise InputError(f"{folder / name}: this run would write over its own input. Give another folder with -o.")
-        _check_ours(folder / name)
+        record.check_replaceable(name)
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """All are written in full before any takes its place, so a full disk leaves the earlier set."""
-    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    for name in files:
-        _check_ours(folder / name, digests[name])
-    written = _written(folder)
+    record, digests = _Record(folder), {name: _sha256(content) for name, content in files.items()}
+    foreign = [name for name in files if not record.is_ours(name) and record.digest(name) != digests[name]]
+    for name in foreign:
+        record.check_replaceable(name)
     # First the record, which keeps the earlier digests too: a run may be killed between two files.
-    for name, digest in digests.items():
-        written[name] = [*filter(None, [_digest(folder / name)]), digest]
+    written = record.written | {
+        name: [digest] if name in foreign else [digest, record.digest(name)] for name, digest in digests.items()
+    }
     contents = {f"{STATE}/{WRITTEN}": json.dumps(written).encode(), **files}
-    drafts = {name: folder / STATE / f"{Path(name).name}.draft" for name in contents}
+    drafts = {name: folder / STATE / f"{number}.draft" for number, name in enumerate(contents)}
     try:
         for name, draft in drafts.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with draft.open("wb") as file:
                 file.write(contents[name])
                 file.flush()
                 os.fsync(file.fileno())
+        _set_aside(folder, [name for name in foreign if os.path.lexists(folder / name)])
         for name, draft in drafts.items():
             draft.replace(folder / name)
     finally:
@@ -65,69 +71,95 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
             draft.unlink(missing_ok=True)
 
 
-def write_run(folder: Path, result: schema.Result, files: Mapping[str, bytes], inputs: Sequence[Path] = ()) -> None:
-    """The result comes last. Files that an earlier run wrote and this one does not would be stale, and go."""
-    earlier = (folder / name for name in _listed(folder) - files.keys() - {RESULT})
-    stale = [path for path in earlier if _is_ours(path) and not _is_among(path, inputs)]
-    write_files(folder, {**files, RESULT: _encoded(result)})
-    for path in stale:
-        path.unlink(missing_ok=True)
+def write_run(
+    folder: Path, result: schema.Result, files: Mapping[str, bytes], inputs: Sequence[Path] = ()
+) -> schema.Result:
+    """Returns the result as written. Files that an earlier run wrote and this one does not would be stale, and go."""
+    record = _Record(folder)
+    earlier = [name for name in record.listed - {RESULT, *files} if not _is_among(folder / name, inputs)]
+    stale = [name for name in earlier if record.is_ours(name)]
+    write_files(folder, {**files, RESULT: _encoded(result, {name: _sha256(files[name]) for name in files})})
+    _set_aside(folder, [name for name in earlier if name not in record.written and record.digest(name)])
+    for name in stale:
+        (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # the folder holds other files
+            (folder / name).parent.rmdir()
+    return read_result(folder)
 
 
 def add_file(folder: Path, result: schema.Result, name: str, content: bytes) -> None:
     """The result lists it, so that the next run removes it."""
     listed = result.model_copy(update={"files": list(dict.fromkeys([*result.files, name]))})
-    write_files(folder, {name: content, RESULT: _encoded(listed)})
+    write_files(folder, {name: content, RESULT: _encoded(listed, _Record(folder).in_result | {name: _sha256(content)})})
+
+
+def written_names(folder: Path) -> set[str]:
+    """The files of the run in this folder, its result included."""
+    return _Record(folder).listed
 
 
 def is_own_name(name: str) -> bool:
-    """Names come from a result.json or an archive, which must not lead out of the folder."""
-    return Path(name).name == name and not name.startswith(".")
+    """Names come from a result.json or an archive, which must not lead out of the folder on any system."""
+    return all(part and not part.startswith(".") and not {*part} & {*"\\:\0"} for part in name.split("/"))
 
 
-def _check_ours(path: Path, new_digest: str = "") -> None:
-    if os.path.lexists(path) and not _is_ours(path) and _digest(path) != new_digest:
-        raise InputError(
-            f"{path}: qbisect did not write this file, or it was changed since. It will not be replaced. "
-            "Move it away, or give another folder with -o."
-        )
+class _Record:
+    """What qbisect wrote in a folder, by digest. The result holds the digests too, as users may delete STATE."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.listed = folder, set[str]()
+        self.in_result: dict[str, str] = {}
+        self.written: dict[str, list[str | None]] = {}
+        with suppress(OSError, ValueError, TypeError):
+            self.written = dict(json.loads((folder / STATE / WRITTEN).read_bytes()))
+        with suppress(InputError):
+            files, content = read_result(folder).files, (folder / RESULT).read_bytes()
+            self.in_result = json.loads(content).get("digests", {})
+            self.listed = {RESULT, *filter(is_own_name, [*files, *self.in_result])}
+            for name, digest in self.in_result.items():
+                if name == RESULT and _sha256(content.replace(digest.encode(), UNSIGNED.encode())) == digest:
+                    digest = _sha256(content)
+                self.written.setdefault(name, []).append(digest)
+
+    def digest(self, name: str) -> str | None:
+        if (path := self.folder / name).is_symlink() or not path.is_file():
+            return None
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def is_ours(self, name: str) -> bool:
+        return (digest := self.digest(name)) is not None and digest in self.written.get(name, ())
+
+    def check_replaceable(self, name: str) -> None:
+        """A file of an earlier run is set aside if no digest tells of an edit, or if a compiler builds it again."""
+        can_go_aside = name in self.listed and (name not in self.written or "/" in name)
+        if os.path.lexists(self.folder / name) and not (can_go_aside or self.is_ours(name)):
+            raise InputError(
+                f"{self.folder / name}: qbisect did not write this file, or it was changed since. "
+                "It will not be replaced. Move it away, or give another folder with -o."
+            )
 
 
-def _is_ours(path: Path) -> bool:
-    """By its digest. A folder without that record, as one of an early release, goes by what its result lists."""
-    digest, written = _digest(path), _written(path.parent)
-    return digest is not None and (
-        digest in written[path.name] if path.name in written else path.name in _listed(path.parent)
-    )
+def _set_aside(folder: Path, names: Sequence[str]) -> None:
+    for name in names:
+        kept = next(path for number in count(1) if not os.path.lexists(path := folder / f"earlier-{number}" / name))
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(kept)
 
 
 def _is_among(path: Path, inputs: Sequence[Path]) -> bool:
     return any(path.resolve() == given.resolve() for given in inputs)
 
 
-def _digest(path: Path) -> str | None:
-    if path.is_symlink() or not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def _written(folder: Path) -> dict[str, list[str]]:
-    try:
-        return json.loads((folder / STATE / WRITTEN).read_bytes())
-    except (OSError, ValueError):
-        return {}
-
-
-def _listed(folder: Path) -> set[str]:
-    try:
-        return {RESULT, *filter(is_own_name, read_result(folder).files)}
-    except InputError:
-        return set()
-
-
-def _encoded(result: schema.Result) -> bytes:
-    return json.dumps(result.as_json(), indent=1, ensure_ascii=False, allow_nan=False).encode(errors="replace")
+def _encoded(result: schema.Result, digests: Mapping[str, str]) -> bytes:
+    """The result's own digest is that of its text with UNSIGNED in that place."""
+    whole = result.as_json() | {"digests": {**digests, RESULT: UNSIGNED}}
+    content = json.dumps(whole, indent=1, ensure_ascii=False, allow_nan=False).encode(errors="replace")
+    return content.replace(UNSIGNED.encode(), _sha256(content).encode())
 
 
 def read_result(folder: Path) -> schema.Result:
