@@ -13,7 +13,7 @@ from qbisect.job.functions import UserFunction
 from qbisect.job.latency import LatencyLimit
 from qbisect.job.sample_options import SampleOptions
 from qbisect.job.yaml_files import check_keys, read_yaml
-from qbisect_workers.horizon.toolchain import COMMAND
+from qbisect_workers.runtimes.toolchains import COMMAND
 
 PATHS = (
     *("float_model", "quantized_model", "hb_config", "samples", "holdout", "labels"),
