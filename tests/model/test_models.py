@@ -12,7 +12,9 @@ from onnxruntime.quantization.shape_inference import quant_pre_process
 from bodies import branch, loop
 from jobs import run_inline
 from models import Net, chain, make_twins, residual
+from qbisect.model.mixed import mixed_model
 from qbisect.model.pair import load_pair
+from qbisect.model.recipe import WIDE, Format, Recipe
 from scores import outputs_of, run_and_simulate, sqnr_db
 
 QUANTIZERS = {
@@ -140,7 +142,7 @@ def test_nodes_without_names_of_their_own_are_named_by_their_output(tmp_path, na
     assert worst(quants) == ("fixed", shown)
 
 
-@pytest.mark.parametrize(("float_opset", "twin_opset"), [(6, 10), (9, 11), (21, 21)])
+@pytest.mark.parametrize(("float_opset", "quant_opset"), [(6, 10), (9, 11), (21, 21)])
 def test_old_and_new_opsets(tmp_path, float_opset, quant_opset):
     def model(opset):
         net = Net(x=[1, 8, 8, 8])
@@ -169,3 +171,19 @@ def test_encodings_hold_every_activation_with_the_plans_in_16_bits(tmp_path):
     }
     lowest = encodings[0]["scale"][0] * encodings[0]["offset"][0]
     assert lowest == pytest.approx(-1, abs=0.01)
+
+
+def test_every_dq_that_we_write_has_a_zero_point(tmp_path):
+    quants = make_twins(tmp_path, residual(), activation_type=QuantType.QUInt8, per_channel=True)
+    model = onnx.load(quants.quantized_model)
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if "Linear" in node.op_type and not stored[node.input[2]].any():
+            del node.input[2]
+    onnx.save(model, quants.quantized_model)
+    quant = load_pair(quants.float_model, quants.quantized_model).quant
+    mixed = mixed_model(quant, Recipe.of([Format(quant.quantizers[0].tensor_id, "int16", WIDE)]))
+    assert all(len(node.input) == 3 for node in mixed.graph.node if "Linear" in node.op_type)
+    onnx.checker.check_model(mixed, full_check=True)
+    onnx.save(mixed, tmp_path / "mixed.onnx")
+    assert sqnr_db(*(outputs_of(path, quants.feeds) for path in (quants.float_model, tmp_path / "mixed.onnx"))) > 25

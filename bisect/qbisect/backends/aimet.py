@@ -1,6 +1,7 @@
 """The encodings file of AIMET, which Qualcomm's QAIRT converter takes as --quantization_overrides."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from qbisect import schema
@@ -18,6 +19,9 @@ class Aimet(Ort):
 
     def __init__(self, name: str) -> None:
         self.name = name
+
+    def first_settings(self, model: Path) -> dict[str, Any]:
+        return {"everywhere": True}
 
     def config(self, plan: schema.Prescription) -> str:
         """Every activation keeps its range, so that the plan is what was measured. Weights are left to the tool."""

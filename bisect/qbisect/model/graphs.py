@@ -17,6 +17,7 @@ MOVING_OPS = frozenset(
     """Concat DepthToSpace Expand Flatten Gather GlobalMaxPool Identity MaxPool Pad Reshape Resize Slice SpaceToDepth
     Split Squeeze Tile Transpose Unsqueeze""".split()  # noqa: SIM905
 )
+LEARNED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 class Topology:

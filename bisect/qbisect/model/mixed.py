@@ -61,6 +61,27 @@ def allow_axes(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def with_zero_points(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A zero point may be left out where it is 0, but some compilers crash on that."""
+    topology = Topology(model.graph)
+    for node in [*topology.producers.values()]:
+        if node.op_type not in PAIR or any(node.input[2:]) or node.input[1] not in topology.constants:
+            continue
+        source = topology.producers.get(node.input[0])
+        if node.op_type in QUANTIZE:
+            kind = attributes(node).get("output_dtype") or onnx.TensorProto.UINT8
+        elif node.input[0] in topology.constants:
+            kind = topology.constants[node.input[0]].data_type
+        elif source and source.op_type in QUANTIZE:
+            node.input[2:] = source.input[2:]
+            continue
+        elif not (kind := topology.values.get(node.input[0], onnx.ValueInfoProto()).type.tensor_type.elem_type):
+            continue
+        zeros = np.zeros(topology.constants[node.input[1]].dims, helper.tensor_dtype_to_np_dtype(kind))
+        node.input[2:] = [add_constant(model.graph, f"{node.output[0]}_zero_point_added", zeros)]
+    return model
+
+
 def exact_values(quant: QuantModel, tensor_id: str) -> np.ndarray:
     return quant.topology.array(quant.topology.origin(tensor_id))
 
@@ -109,7 +130,7 @@ class _Mixer:
         ):
             self._topology.constants[bias].CopyFrom(numpy_helper.from_array(exact_values(quant, bias), bias))
         add_guards(self.model, quant, recipe)
-        allow_axes(self.model)
+        with_zero_points(allow_axes(self.model))
         self.model.graph.ClearField("value_info")
         drop_unused(self.model.graph)
 

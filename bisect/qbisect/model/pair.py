@@ -13,7 +13,8 @@ from onnx import TensorProto, helper
 from qbisect.errors import InputError, Unreadable, listing
 from qbisect.model.dialects import dialect_of, float16
 from qbisect.model.dialects.hz_ops import in_standard_ops
-from qbisect.model.graphs import Topology, copy_of, drop_unused, with_shapes
+from qbisect.model.graphs import LEARNED_OPS, Topology, copy_of, drop_unused, with_shapes
+from qbisect.model.lineage import fingerprint, name_sources, sources_of
 from qbisect.model.measurable import measurable
 from qbisect.model.mixed import allow_axes, mixed_model
 from qbisect.model.noise import Noise
@@ -27,7 +28,6 @@ from qbisect_workers.runtimes.sessions import ModelError, OrtSession
 WEIGHT_ONLY_OPS = ("MatMulNBits", "MatMulBnb4", "DequantizeLinear")
 DECIDING_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK", "Multinomial")
 FILTERING_OPS = ("Compress", "NonZero")
-LEARNED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,9 @@ class Pair:
     quant: QuantModel
     noise: Noise  # in place of the random nodes, in the float model and in the quantized model's graph
     unseen: tuple[str, ...] = ()  # nodes behind the compared tensors, whose quantizers may still ruin an output
+    is_source: bool | None = (
+        None  # whether qbisect made the quantized model from these weights; None if another tool did
+    )
 
     @property
     def inputs(self) -> list[InputSpec]:
@@ -91,9 +94,12 @@ def load_pair(float_path: Path, quantized_path: Path, *, keep_boxes: bool = Fals
     with reading(quantized_path):
         quant = dialect.read(quantized, runnable)
     _check_related(runnable, quantized, quant, unrelated)
+    own, named = fingerprint(float_model), sources_of(quantized)
+    if quant.is_qdq:
+        name_sources(quant.source, [own])
     graph = with_shapes(quant.graph)
     watched, theirs = _matched_outputs(replace(quant, graph=graph), runnable, unrelated, keep_boxes)
-    noise = Noise.shared_by(runnable, quantized, _never_fed_back(runnable))
+    noise = Noise.shared_by(runnable, quantized, never_fed_back(runnable))
     if (pinned := noise.pinned(graph)) is not graph:
         graph = with_shapes(pinned)
     graph = showing(graph, watched)
@@ -105,7 +111,8 @@ def load_pair(float_path: Path, quantized_path: Path, *, keep_boxes: bool = Fals
     quant = replace(
         quant, graph=graph, quantizers=quantizers, weights=tuple(w for w in quant.weights if w.tensor_id in alive)
     )
-    return Pair(float_path, quantized_path, showing(noise.pinned(runnable), theirs), quant, noise, unseen)
+    shown = showing(noise.pinned(runnable), theirs)
+    return Pair(float_path, quantized_path, shown, quant, noise, unseen, own in named if named else None)
 
 
 @contextmanager
@@ -186,7 +193,7 @@ def _compatible(one: onnx.ValueInfoProto, other: onnx.ValueInfoProto) -> bool:
     )
 
 
-def _never_fed_back(model: onnx.ModelProto) -> list[str]:
+def never_fed_back(model: onnx.ModelProto) -> list[str]:
     """The numeric inputs that are no state. A state that is fed back differs between two models."""
     inputs = [value for value in model.graph.input if value.type.tensor_type.elem_type != TensorProto.STRING]
     plain = [value for value in inputs if not any(_compatible(value, output) for output in model.graph.output)]

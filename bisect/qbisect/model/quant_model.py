@@ -96,6 +96,7 @@ class QuantModel:
     source: onnx.ModelProto  # the quantized model itself
     applied: Recipe = field(default_factory=Recipe)  # what led from the user's model to this one
     mended: tuple[Weight, ...] = ()  # the biases that it repaired
+    lost: tuple[QuantParams, ...] = ()  # of the weights that were not found in the float model, and so stay rounded
     calibrated: ClassVar[bool] = True  # whether its activations have fixed ranges
 
     @property

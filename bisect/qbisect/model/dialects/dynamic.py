@@ -110,7 +110,8 @@ class _Reader:
         self.quantizers: list[Quantizer] = []
         self.weights: list[Weight] = []
         self.swaps = Stored()
-        self.constants = self.constants_found = 0
+        self.lost: list[QuantParams] = []
+        self.constants = 0
 
     def quant(self) -> QuantModel:
         for node in self.source.graph.node:
@@ -129,9 +130,9 @@ class _Reader:
             if node.op_type in UNREADABLE_OPS:
                 raise Unreadable(f"{node.name} is a {node.op_type} that cannot be run apart. {ADVICE}")
         found = sum(quantizer.tensor in self.floats.tensors for quantizer in self.quantizers)
-        alignment = Alignment(len(self.quantizers), found, self.constants, self.constants_found)
+        alignment = Alignment(len(self.quantizers), found, self.constants, self.constants - len(self.lost))
         parts = tuple(self.quantizers), tuple(self.weights), self.swaps, alignment, self.source
-        return DynamicTwin("dynamic", self.model, *parts, chains=self.chains)
+        return DynamicTwin("dynamic", self.model, *parts, lost=tuple(self.lost), chains=self.chains)
 
     def read_integer_op(self, node: onnx.NodeProto) -> None:
         last = self.topology.users(node.output[0], through=("Cast",))
@@ -227,7 +228,8 @@ class _Reader:
             codes, Rounded(values, qparams.along(qparams.scales, values.ndim), ends), user
         )
         self.constants += 1
-        self.constants_found += exact is not None
+        if exact is None:
+            self.lost.append(qparams)
         add_constant(self.model.graph, name, values if exact is None else exact)
         return name, "" if exact is None else tensor, values
 

@@ -155,7 +155,7 @@ class _Reader:
         self.weights: list[Weight] = []
         self.swaps = Stored()
         self.biases: dict[str, list[str]] = defaultdict(list)
-        self.weight_count = 0
+        self.lost: list[QuantParams] = []
         self.node_names = {node.name for node in model.graph.node}
 
     def quant(self) -> QuantModel:
@@ -191,11 +191,11 @@ class _Reader:
         quantizers.sort(key=lambda q: used[q.tensor_id] if q.constant else alive[q.tensor_id])
         activations = [q for q in quantizers if not q.constant]
         found = sum(q.tensor in self.floats.tensors for q in activations)
-        alignment = Alignment(
-            len(activations), found, self.weight_count, sum(not weight.feeder for weight in self.weights)
-        )
         weights = sorted(self.weights, key=lambda weight: used[weight.tensor_id])
-        return QuantModel("qdq", self.model, tuple(quantizers), tuple(weights), self.swaps, alignment, self.source)
+        matched = sum(not weight.feeder for weight in weights)
+        alignment = Alignment(len(activations), found, matched + len(self.lost), matched)
+        parts = tuple(quantizers), tuple(weights), self.swaps, alignment, self.source
+        return QuantModel("qdq", self.model, *parts, lost=tuple(self.lost))
 
     def stored(self, node: onnx.NodeProto) -> str:
         """What a Q or a DQ starts from."""
@@ -236,7 +236,8 @@ class _Reader:
         tensor_id, user = node.output[0], weight_user(self.topology, node.output[0])
         rounded = self.constant(node, user)
         is_bias = rounded.qparams.bits == 32
-        self.weight_count += bool(user) and not is_bias
+        if user and not is_bias and rounded.exact is None:
+            self.lost.append(rounded.qparams)
         values = rounded.values if rounded.exact is None else rounded.exact
         held = add_constant(self.model.graph, f"{tensor_id}::float", values)
         self.nodes.append(helper.make_node("Identity", [held], [tensor_id], node.name))
