@@ -42,7 +42,7 @@ import logging, sys
 from dataclasses import dataclass
 import ray, qbisect_workers.pool.actors as pools
 from qbisect_workers.tasks.blobs import Catalog
-from qbisect_workers.pool.protocol import PoolError
+from qbisect_workers.pool.protocol import PoolError, Workers
 from qbisect_workers.horizon.toolchain import Toolchain
 
 @dataclass
@@ -58,7 +58,7 @@ def show(tasks):
     assert [one.result for one in done] == [b"blob"] * len(tasks)
     print(*{one.node for one in done}, flush=True)
 
-pools.TOOLCHAIN_WAIT_S, pools.PIECE_BYTES = 1, 3
+pools.NODE_WAIT_S, pools.PIECE_BYTES = 1, 3
 class Counting(Catalog):
     def read(self, key):
         reads.append(key)
@@ -67,7 +67,7 @@ class Counting(Catalog):
 catalog, reads = Counting(), []
 blobs = (catalog.add(b"blob"),)
 with ray.init(sys.argv[1], log_to_driver=False, logging_level=logging.ERROR):
-    pool = pools.Pool(catalog, 4, 1, [Toolchain()])
+    pool = pools.ActorPool(catalog.fetch, Workers.of(4, 1, [Toolchain()]))
     show([Look(blobs, "hb_mapper")] * 20)
     nodes = set()
     while len(nodes) < 3:
@@ -124,13 +124,18 @@ def test_two_jobs_at_once_give_the_local_plan_from_files_that_only_the_submitter
     assert on(cluster, "status", ids[0]).stdout.startswith("finished\nverdict: fixed")
     listed = [line.split()[:2] for line in on(cluster, "jobs").stdout.splitlines()]
     assert all([job_id, "finished"] in listed for job_id in ids)
-    assert cluster.shelves() == []
+    assert cluster.blob_caches() == []
 
 
 def test_run_joins_a_cluster_and_a_killed_node_costs_no_answer(cluster, local, tmp_path):
     node, out = cluster.add_node(), tmp_path / "out"
     run = start("run", *demo_job(tmp_path), "-o", out, "--address", cluster.address, env=cluster.env)
-    until(lambda: sum(any(blob_cache.iterdir()) for blob_cache in cluster.shelves()) == 3 or run.poll() is not None)
+    until(
+        lambda: (
+            sum(any(blob_cache.glob("[0-9a-f]*")) for blob_cache in cluster.blob_caches()) == 3
+            or run.poll() is not None
+        )
+    )
     cluster.kill_node(node)
     assert run.poll() is None
     finish(run)
@@ -169,7 +174,7 @@ def test_a_stopped_job_resumes_and_any_verdict_finishes_it(cluster, tmp_path):
     on(cluster, "fetch", job_id, "-o", tmp_path / "out", "--wait", status=1)
     assert result_in(tmp_path / "out")["work"]["reused"]
     assert on(cluster, "status", job_id).stdout.startswith("finished\nverdict: out_of_reach")
-    assert cluster.shelves() == []
+    assert cluster.blob_caches() == []
 
 
 def test_a_path_that_the_cluster_lacks_too_fails_the_job_with_its_message(cluster, tmp_path):

@@ -119,8 +119,8 @@ class Cluster:
         self.ask("kill", node)
         shutil.rmtree(self.home / f"n{self.nodes.index(node)}", ignore_errors=True)  # its disk is lost with it
 
-    def shelves(self):
-        return list(self.home.glob("*/session_2*/qbisect-shelves/*"))
+    def blob_caches(self):
+        return list(self.home.glob("*/session_2*/qbisect-blobs/*"))
 
 
 @contextmanager

@@ -9,22 +9,23 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 import onnxruntime
+from threadpoolctl import threadpool_limits
 
 import qbisect
 import qbisect_workers
 from qbisect.errors import InputError
 from qbisect.evaluate.capacity import capacity
 from qbisect.evaluate.cluster_checks import check_head, join_refused
-from qbisect.evaluate.executor import Pool
 from qbisect.job import log
 from qbisect.job.options import Job
 from qbisect.model.onnx_files import external_files
 from qbisect_workers.horizon.toolchain import Toolchain
 from qbisect_workers.pool.hosted import Order, cluster_pool, private_pool
 from qbisect_workers.pool.inline import InlinePool
-from qbisect_workers.pool.protocol import JoinError, PoolError
+from qbisect_workers.pool.protocol import JoinError, Pool, PoolError, Workers
 from qbisect_workers.pool.scratch import scratch_folder
 from qbisect_workers.pool.settings import WORKER_ENVIRONMENT
+from qbisect_workers.runtimes.cpus import TIMING
 from qbisect_workers.runtimes.toolchains import ToolchainSpec
 from qbisect_workers.tasks.blobs import Catalog
 
@@ -38,11 +39,11 @@ def workers_for(job: Job, catalog: Catalog, toolchains: Sequence[ToolchainSpec] 
     if toolchains is None:  # until pipeline.py passes them
         toolchains = [Toolchain(job.toolchain_place)]
     try:
-        with log.kept_in(job.output):
+        with log.kept_in(job.output), threadpool_limits(1):  # BLAS adds in another order on more threads
             LOG.info("Python %s, onnxruntime %s, %s", platform.python_version(), onnxruntime.__version__, sys.platform)
             LOG.info("Job: %s", job.model_dump_json(exclude_unset=True))
             with _pool(job, catalog, job.cache_mib * 2**20, toolchains) as pool:
-                LOG.info("Workers: %d", pool.size)
+                LOG.info("Workers: %d, on %s", pool.size, pool.kinds[TIMING])
                 yield pool
     except JoinError as error:
         raise join_refused(str(job.address), error) from None
@@ -61,12 +62,14 @@ def _pool(
             )
         from qbisect_workers.pool import actors  # it imports Ray, which the other pools keep out of this process
 
-        return closing(actors.Pool(catalog, job.workers, cache_bytes, toolchains))
+        return closing(actors.ActorPool(catalog.fetch, Workers.of(job.workers, cache_bytes, toolchains)))
     if job.address:
         check_head(job.address)
         # Our code is sent along, so that the cluster's workers run this very release.
         runtime = {"py_modules": [*qbisect.__path__, *qbisect_workers.__path__], "env_vars": WORKER_ENVIRONMENT}
-        return cluster_pool(catalog, Order(job.workers, cache_bytes, toolchains, job.address, {"runtime_env": runtime}))
+        return cluster_pool(
+            catalog, Order(Workers.of(job.workers, cache_bytes, toolchains), job.address, {"runtime_env": runtime})
+        )
     here = [toolchain for toolchain in toolchains if toolchain.is_here()]
     build_bytes = max((toolchain.memory_bytes for toolchain in here if job.builds), default=0)
     count = job.workers or capacity().workers(_model_bytes(job), cache_bytes, build_bytes)
@@ -79,7 +82,7 @@ def _pool(
         "object_store_memory": OBJECT_STORE_BYTES,
         "include_dashboard": False,
     }
-    return private_pool(catalog, Order(count, cache_bytes, toolchains, options=options))
+    return private_pool(catalog, Order(Workers.of(count, cache_bytes, toolchains), options=options))
 
 
 @contextmanager

@@ -1,242 +1,259 @@
-"""A pool of Ray actors that runs tasks. A lost worker or node costs the tasks that it was running, which run again."""
+"""A pool of Ray actors, with a thread for each. A lost worker costs the task that it was running, which runs again."""
 
 import logging
-import shutil
-import socket
-import tempfile
+import pickle
+import threading
 import time
 import uuid
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, cycle, islice, zip_longest
-from pathlib import Path
+from dataclasses import dataclass, field
+from itertools import chain, count, cycle, islice, zip_longest
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import ray
-from filelock import FileLock
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from qbisect_workers.graph import weights
-from qbisect_workers.pool.protocol import Blobs, Done, Offering, PoolError, kinds_of
-from qbisect_workers.pool.scratch import hold, remove_unless_held
-from qbisect_workers.runtimes.toolchains import ToolchainSpec
-from qbisect_workers.tasks.worker import Task, Worker, resource_of
+from qbisect_workers.pool.actor import Place, QbisectWorker, node_kinds
+from qbisect_workers.pool.actor import session_folder as session_folder
+from qbisect_workers.pool.protocol import Done, Kinds, Packed, Pool, PoolError, Request, Urgency, Workers
+from qbisect_workers.pool.schedule import Schedule, WorkerSlot
+from qbisect_workers.runtimes.stopping import POLL_S, Stopped
 
 LOG = logging.getLogger(__name__)
 PIECE_BYTES = 32 * 2**20
 MOST_ATTEMPTS = 6  # a task that keeps losing its worker is what kills it
 CPU_SHARE = 0.5  # what a worker reserves, so that a second job starts at once and the two share the cores
 TOOLCHAIN_SHARE = 0.001
-TOOLCHAIN_WAIT_S = 180  # for a cluster to replace its last node with the toolchain
+NODE_WAIT_S = 180  # for a cluster to replace the last node that can run a task
 CLEAR_WAIT_S = 2
+
+Fetch = Callable[[str], tuple[bytes, Sequence[str]]]  # a blob, and the others that it refers to
+
+
+@dataclass
+class Delivery:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    is_done: bool = False
+
+
+class ActorPool(Pool):
+    def __init__(self, fetch: Fetch, workers: Workers) -> None:
+        self._fetch = fetch
+        self._actor_class: Any = ray.remote(QbisectWorker)
+        self._arguments = (uuid.uuid4().hex[:12], workers.cache_bytes, workers.toolchains)
+        self._deliveries: dict[tuple[str, str], Delivery] = {}  # by blob cache and key
+        self._attempts: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._opens: set[Request] = set()  # those that were packed here
+        self._actors: dict[WorkerSlot, Any] = {}
+        self._numbers, self._has_given_up = count(), False
+        self.kinds, slots = choose_slots(_surveyed_nodes(workers.resources), workers.size)
+        self.size, self._schedule = len(slots), Schedule(slots)
+        threading.Thread(target=self._watch, daemon=True).start()
+        for slot in slots:
+            threading.Thread(target=self._serve, args=(slot,), daemon=True).start()
+
+    def submit(self, request: Request) -> None:
+        if not isinstance(request.task, Packed):
+            request.task = Packed.of(request.task)
+            self._opens.add(request)
+        self._schedule.add(request)
+        if request.urgency is Urgency.DROPPED:
+            self.update(request)
+
+    def update(self, request: Request | None = None) -> None:
+        for dropped in self._schedule.without_dropped():
+            self._end(dropped, Stopped())
+
+    def close(self) -> None:
+        self._schedule.close()
+        actors = dict(self._actors)
+        clearing = [actor.clear.remote() for slot, actor in actors.items() if slot.serves is not None]
+        with suppress(RayError):
+            ray.wait(clearing, num_returns=len(clearing), timeout=CLEAR_WAIT_S)
+        for actor in actors.values():
+            ray.kill(actor)
+
+    def _serve(self, slot: WorkerSlot) -> None:
+        """Fills the slot again and again, unless its workers die without finishing a task."""
+        failures = 0
+        while not self._schedule.is_closed and failures < MOST_ATTEMPTS:
+            actor = self._actors[slot] = self._actor_class.options(
+                num_cpus=CPU_SHARE,
+                max_concurrency=2,
+                resources=dict.fromkeys(slot.wanted_resources, TOOLCHAIN_SHARE),
+                scheduling_strategy=NodeAffinitySchedulingStrategy(slot.wanted_node, soft=True),
+            ).remote(*self._arguments)
+            try:
+                place: Place = self._answer(actor.place.remote())
+                slot.serves = frozenset(name for name, kind in self.kinds.items() if place.kinds.get(name) == kind)
+                while request := self._schedule.take(slot):
+                    self._run(slot, place, request)
+                    failures = 0
+            except RayError as error:
+                LOG.info("A worker was lost: %s", error)
+                slot.serves, slot.running, failures = None, None, failures + 1
+                ray.kill(actor)
+                self.update()
+            except Stopped:
+                return
+        self._has_given_up |= failures >= MOST_ATTEMPTS
+
+    def _run(self, slot: WorkerSlot, place: Place, request: Request) -> None:
+        """Raises if the worker is lost."""
+        actor, has_started = self._actors[slot], False
+        try:
+            if request in self._attempts:  # others may have gone with its last worker, and are no fault of this task
+                self._answer(actor.place.remote())
+            self._deliver(actor, place, request, request.task.blobs)
+            has_started, number = True, next(self._numbers)
+            reference = actor.run.remote(number, request.task.content)
+            if self._is_in_the_way(slot, request, reference):
+                actor.stop.remote(number)
+            answer = self._answer(reference)
+        except Exception as error:
+            if not _is_loss(error, place):
+                LOG.exception("A task failed")
+                return self._end(request, error.cause if isinstance(error, RayTaskError) else error)
+            self._attempts[request] = self._attempts.get(request, 0) + has_started
+            if self._attempts[request] < MOST_ATTEMPTS:
+                self._schedule.add(request, first=True)
+            else:
+                self._end(request, _dying())
+            raise
+        self._schedule.release(slot, request)
+        if answer is None:
+            self._schedule.add(request)
+            return self.update()
+        result = pickle.loads(answer[0]) if request in self._opens else answer[0]
+        return self._end(request, Done(result, place.node, answer[1]))
+
+    def _is_in_the_way(self, slot: WorkerSlot, request: Request, reference: ray.ObjectRef) -> bool:
+        """Waits for a task's end. Work ahead gives way once it has kept others waiting for half of its time."""
+        start, blocked = time.monotonic(), 0.0
+        while not self._is_ready(reference):
+            if request.urgency is not Urgency.NOW and self._schedule.needed_of(slot):
+                blocked += POLL_S
+                if request.urgency is Urgency.DROPPED or 2 * blocked > time.monotonic() - start:
+                    return True
+        return False
+
+    def _is_ready(self, reference: ray.ObjectRef) -> bool:
+        if self._schedule.is_closed:
+            raise Stopped
+        return bool(ray.wait([reference], timeout=POLL_S)[0])
+
+    def _answer(self, reference: ray.ObjectRef) -> Any:
+        while not self._is_ready(reference):
+            pass
+        return ray.get(reference)
+
+    def _end(self, request: Request, outcome: Done | BaseException) -> None:
+        self._opens.discard(request)
+        if isinstance(outcome, Done):
+            request.future.set_result(outcome)
+        else:
+            request.future.set_exception(outcome)
+
+    def _deliver(self, actor: Any, place: Place, request: Request, blobs: Sequence[str]) -> None:
+        """Each blob reaches a node once. Those that another worker is bringing are left for last."""
+        deliveries = {key: self._deliveries.setdefault((place.blob_cache, key), Delivery()) for key in blobs}
+        for waits in (False, True):
+            for key, delivery in deliveries.items():
+                if delivery.is_done or not delivery.lock.acquire(waits):
+                    continue
+                try:
+                    if not delivery.is_done:
+                        content, others = request.context.run(self._fetch, key)
+                        self._deliver(actor, place, request, others)
+                        for offset in range(0, max(len(content), 1), PIECE_BYTES):
+                            self._answer(actor.receive.remote(key, offset, content[offset : offset + PIECE_BYTES]))
+                        delivery.is_done = True
+                finally:
+                    delivery.lock.release()
+
+    def _watch(self) -> None:
+        """Ends the requests that no worker will ever take."""
+        last_hope = time.monotonic()
+        while not self._schedule.is_closed:
+            unserved = self._schedule.unserved()
+            stranded = [request for request in unserved if not self._is_coming(request.task.resource)]
+            if self._has_given_up:
+                for request in self._schedule.remove(unserved):
+                    self._end(request, _dying())
+            elif not stranded:
+                last_hope = time.monotonic()
+            elif time.monotonic() > last_hope + NODE_WAIT_S:
+                for request in self._schedule.remove(stranded):
+                    resource = request.task.resource
+                    what = f"the resource {resource}" if resource else "the kind of CPU that this job began on"
+                    self._end(request, PoolError(f"The cluster has lost its last node with {what}. Start one"))
+            time.sleep(1)
+
+    def _is_coming(self, resource: str | None) -> bool:
+        """Whether a worker for it is starting, or waits for a node that is full."""
+        starting = [slot for slot in self._schedule.slots if slot.serves is None]
+        if not any(resource in slot.wanted_resources for slot in self._schedule.slots):
+            return bool(starting)
+        offered = any(node["Alive"] and resource in node["Resources"] for node in ray.nodes())
+        return offered and any(resource in slot.wanted_resources for slot in starting)
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a worker runs."""
-
-    node: str
-    blob_cache: str  # unique, so that a blob cache made anew is known to be empty
-    resources: frozenset[str]
-
-
-class QbisectWorker:
-    def __init__(self, job: str, cache_bytes: int, toolchains: Sequence[ToolchainSpec]) -> None:
-        node = ray.get_runtime_context().get_node_id()
-        blob_cache = _hold_blob_cache(session_folder() / "qbisect-shelves", f"{job}-{node[:8]}-")
-        self._place = Place(node, str(blob_cache), frozenset(own_node()["Resources"]))
-        self._worker = Worker(blob_cache, cache_bytes, toolchains)
-
-    def place(self) -> Place:
-        return self._place
-
-    def receive(self, key: str, offset: int, piece: bytes) -> None:
-        try:
-            self._worker.blob_cache.write(key, offset, piece)
-        except FileNotFoundError:
-            raise
-        except OSError as error:
-            raise PoolError(
-                f"{socket.gethostname()} cannot store its inputs in {self._place.blob_cache}: {error.strerror}. "
-                "Free some disk space there"
-            ) from None
-
-    def run(self, task: Task) -> tuple[Any, float]:
-        start = time.monotonic()
-        with weights.kept_in(self._worker.blob_cache.folder):
-            return task.run(self._worker), time.monotonic() - start
-
-    def clear(self) -> None:
-        shutil.rmtree(self._place.blob_cache, ignore_errors=True)
+class Node:
+    name: str
+    cpus: int
+    kinds: Kinds
+    toolchains: frozenset[str]
 
 
-@dataclass(eq=False)
-class WorkerSlot:
-    """One share of the pool, and the actor that now fills it."""
+def choose_slots(nodes: Sequence[Node], size: int | None) -> tuple[Kinds, list[WorkerSlot]]:
+    """For each resource the kind with the most CPUs, and a slot for each CPU of those kinds, dealt over the nodes."""
+    kinds: dict[str | None, str] = {}
+    for name in dict.fromkeys([None, *(name for node in nodes for name in node.kinds)]):
+        cpus = Counter(node.kinds[name] for node in nodes if name in node.kinds for _ in range(node.cpus))
+        kinds[name] = max(sorted(cpus), key=cpus.__getitem__)
+    served = {node.name: {name for name in kinds if node.kinds.get(name) == kinds[name]} for node in nodes}
+    useful = sorted((node for node in nodes if served[node.name]), key=lambda node: -len(served[node.name]))
+    needed = {name: next(node for node in useful if name in served[node.name]) for name in kinds}
+    first = list({node.name: node for node in needed.values()}.values())
+    by_node = [[node] * (node.cpus - (node in first)) for node in sorted(useful, key=lambda node: node in first)]
+    places = [*first, *(node for node in chain.from_iterable(zip_longest(*by_node)) if node)]
+    chosen = islice(cycle(places), max(size or len(places), len(first)))
+    return kinds, [WorkerSlot(node.name, node.toolchains) for node in chosen]
 
-    wanted_node: str
-    resources: frozenset[str]  # those of that node, of the toolchains
-    actor: Any = None
-    place: Place | None = None  # known once the actor has started
-    failures: int = 0  # since it last finished a task
 
-
-class Pool(Offering):
-    def __init__(self, catalog: Blobs, size: int | None, cache_bytes: int, toolchains: Sequence[ToolchainSpec]) -> None:
-        self._catalog = catalog
-        self._actors = ray.remote(QbisectWorker)
-        self._arguments = (uuid.uuid4().hex[:12], cache_bytes, toolchains)
-        self._delivered: dict[str, set[str]] = defaultdict(set)  # by blob cache
-        self._idle: dict[WorkerSlot, Place] = {}
-        self._busy: dict[ray.ObjectRef, tuple[WorkerSlot, int | None]] = {}  # None: it is asked for its place
-        self._worker_slots = _worker_slots(size, frozenset(toolchain.resource for toolchain in toolchains))
-        self.resources = {name for worker_slot in self._worker_slots for name in worker_slot.resources}
-        for worker_slot in self._worker_slots:
-            self._fill(worker_slot)
-
-    @property
-    def size(self) -> int:
-        return len(self._worker_slots)
-
-    def run(self, tasks: Sequence[Task]) -> Iterator[Done]:
-        """Results in the order in which they finish."""
-        for reference, (worker_slot, index) in list(self._busy.items()):
-            if index is not None:  # from a call that was abandoned: its result must not pass for one of these
-                del self._busy[reference]
-                self._call(worker_slot)
-        if tasks:
-            LOG.info("Tasks: %s", kinds_of(tasks))
-        waiting, attempts, left = deque(range(len(tasks))), Counter[int](), len(tasks)
-        last_hope = time.monotonic()
-        while left:
-            self._dispatch(tasks, waiting)
-            ready, _ = ray.wait(list(self._busy), timeout=1)
-            if ready or not (lost := self._lost_resources()):
-                last_hope = time.monotonic()
-            elif time.monotonic() > last_hope + TOOLCHAIN_WAIT_S:
-                raise PoolError(f"The cluster has lost its last node with the resource {min(lost)}. Start one")
-            for reference in ready:
-                worker_slot, index = self._busy.pop(reference)
-                try:
-                    answer = ray.get(reference)
-                except RayError as error:
-                    if index is not None:
-                        attempts[index] += 1
-                        waiting.appendleft(index)
-                    self._replace(worker_slot, error, 0 if index is None else attempts[index])
-                    continue
-                if index is None:
-                    worker_slot.place = self._idle[worker_slot] = answer
-                    continue
-                assert worker_slot.place
-                done = Done(index, answer[0], worker_slot.place.node, answer[1])
-                self._idle[worker_slot], worker_slot.failures, left = worker_slot.place, 0, left - 1
-                self._dispatch(tasks, waiting)
-                yield done
-
-    def close(self) -> None:
-        """A blob cache whose workers are all too busy to clear it is left to the node's next job."""
-        clearing = [worker_slot.actor.clear.remote() for worker_slot in self._worker_slots if worker_slot.place]
-        with suppress(RayError):
-            ray.wait(clearing, num_returns=len(clearing), timeout=CLEAR_WAIT_S)
-        for worker_slot in self._worker_slots:
-            ray.kill(worker_slot.actor)
-
-    def _fill(self, worker_slot: WorkerSlot) -> None:
-        actor = self._actors.options(
-            num_cpus=CPU_SHARE,
-            resources=dict.fromkeys(worker_slot.resources, TOOLCHAIN_SHARE),
-            scheduling_strategy=NodeAffinitySchedulingStrategy(worker_slot.wanted_node, soft=True),
+def _surveyed_nodes(resources: Collection[str]) -> list[Node]:
+    survey, own = ray.remote(node_kinds), ray.get_runtime_context().get_node_id()
+    while not (nodes := [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]):
+        ray.get(survey.options(num_cpus=1).remote(resources))  # this makes a cluster grow that scales from zero
+    asked = {
+        name: survey.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(name, soft=False)).remote(
+            resources
         )
-        worker_slot.actor, worker_slot.place = actor.remote(*self._arguments), None
-        self._call(worker_slot)
-
-    def _call(self, worker_slot: WorkerSlot) -> None:
-        """The worker slot gets work once its actor has answered."""
-        self._busy[worker_slot.actor.place.remote()] = (worker_slot, None)
-
-    def _replace(self, worker_slot: WorkerSlot, error: RayError, task_attempts: int) -> None:
-        """Raises the error of a task that failed by itself, and one for a loss that keeps coming back."""
-        if isinstance(error, RayTaskError) and not _is_loss(error.cause, worker_slot):
-            self._call(worker_slot)
-            raise error.cause from error
-        LOG.info("A worker was lost: %s", error)
-        worker_slot.failures += 1
-        ray.kill(worker_slot.actor)
-        self._fill(worker_slot)
-        if max(worker_slot.failures, task_attempts) >= MOST_ATTEMPTS:
-            raise PoolError("Workers keep dying. If memory is short, lower --workers or --cache-mib") from error
-        # Others may have gone with it, and a task would use up its attempts on them.
-        while self._idle:
-            self._call(self._idle.popitem()[0])
-
-    def _lost_resources(self) -> set[str]:
-        """What the cluster no longer has, if nothing runs and the workers that are left wait for it."""
-        if any(index is not None for _, index in self._busy.values()):
-            return set()
-        offered = {name for node in ray.nodes() if node["Alive"] for name in node["Resources"]}
-        return {name for worker_slot, _ in self._busy.values() for name in worker_slot.resources} - offered
-
-    def _dispatch(self, tasks: Sequence[Task], waiting: deque[int]) -> None:
-        for worker_slot, place in list(self._idle.items()):
-            index = next((i for i in waiting if resource_of(tasks[i]) in {None, *place.resources}), None)
-            if index is None:
-                continue
-            del self._idle[worker_slot]
-            try:
-                self._deliver(worker_slot, self._delivered[place.blob_cache], tasks[index].blobs)
-            except RayError as error:
-                self._replace(worker_slot, error, 0)
-                return
-            waiting.remove(index)
-            self._busy[worker_slot.actor.run.remote(tasks[index])] = (worker_slot, index)
-
-    def _deliver(self, worker_slot: WorkerSlot, delivered: set[str], blobs: Sequence[str]) -> None:
-        for key in blobs:
-            if key not in delivered:
-                content = self._catalog.read(key)
-                if not key.startswith(weights.PREFIX):
-                    self._deliver(worker_slot, delivered, weights.keys_in(content))
-                for offset in range(0, max(len(content), 1), PIECE_BYTES):
-                    ray.get(worker_slot.actor.receive.remote(key, offset, content[offset : offset + PIECE_BYTES]))
-                delivered.add(key)
+        for name in {node["NodeID"] for node in nodes} - {own}
+    }
+    found = []
+    for node in nodes:
+        with suppress(RayError):  # it is lost already
+            name, offered = node["NodeID"], node["Resources"]
+            kinds = ray.get(asked[name]) if name in asked else node_kinds(resources)
+            found.append(Node(name, int(offered["CPU"]), kinds, frozenset(offered.keys() & resources)))
+    if not found:
+        raise PoolError("No node of the cluster can start a worker. Install qbisect's dependencies there")
+    return found
 
 
-def _is_loss(cause: BaseException, worker_slot: WorkerSlot) -> bool:
+def _is_loss(error: Exception, place: Place) -> bool:
     """A worker can outlive its node's files by a moment."""
-    blob_cache = worker_slot.place.blob_cache if worker_slot.place else None
-    return isinstance(cause, RayError) or (isinstance(cause, FileNotFoundError) and f"{blob_cache}/" in str(cause))
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return isinstance(cause, RayError) or (
+        isinstance(cause, FileNotFoundError) and f"{place.blob_cache}/" in str(cause)
+    )
 
 
-def own_node() -> dict[str, Any]:
-    own = ray.get_runtime_context().get_node_id()
-    return next(node for node in ray.nodes() if node["NodeID"] == own)
-
-
-def session_folder() -> Path:
-    """Ray's own folder on this node. It holds the folder of Ray's sockets."""
-    return Path(own_node()["RayletSocketName"]).parents[1]
-
-
-def _worker_slots(size: int | None, resources: frozenset[str]) -> list[WorkerSlot]:
-    """A worker slot for each CPU, dealt over the nodes in turn; those with a toolchain come first."""
-    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda n: -len(resources & set(n["Resources"])))
-    by_node = [[node] * int(node["Resources"].get("CPU", 0)) for node in nodes]
-    # A cluster that scales from zero has no CPU yet. Asking for one on any node makes it grow.
-    places = [node for node in chain.from_iterable(zip_longest(*by_node)) if node] or nodes[:1]
-    chosen = islice(cycle(places), size or len(places))
-    return [WorkerSlot(node["NodeID"], resources & set(node["Resources"])) for node in chosen]
-
-
-def _hold_blob_cache(shelves: Path, prefix: str) -> Path:
-    """The job's blob cache on this node, locked for as long as this process lives. Shelves of dead jobs are removed."""
-    shelves.mkdir(mode=0o700, exist_ok=True)
-    with FileLock(shelves.with_suffix(".lock")):
-        own = next(shelves.glob(f"{prefix}*"), None) or Path(tempfile.mkdtemp(prefix=prefix, dir=shelves))
-        hold(own)
-        for blob_cache in shelves.iterdir():
-            remove_unless_held(blob_cache)
-    return own
+def _dying() -> PoolError:
+    return PoolError("Workers keep dying. If memory is short, lower --workers or --cache-mib")

@@ -1,43 +1,46 @@
-"""One worker in the driver's own process. It needs no Ray."""
+"""One worker in the driver's own process. It needs no Ray, and a task has ended when `submit` returns."""
 
 import errno
-import logging
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from qbisect_workers.horizon.toolchain import Toolchain
-from qbisect_workers.pool.protocol import Blobs, Done, Offering, disk_full, kinds_of
+from qbisect_workers.pool.protocol import Blobs, Done, Pool, Request, disk_full
+from qbisect_workers.runtimes.cpus import kinds_with
+from qbisect_workers.runtimes.stopping import Stopped
 from qbisect_workers.runtimes.toolchains import ToolchainSpec
 from qbisect_workers.tasks.worker import Task, Worker
 
-LOG = logging.getLogger(__name__)
 
-
-class InlinePool(Offering):
-    size = 1
-
+class InlinePool(Pool):
     def __init__(
         self, catalog: Blobs, blob_cache: Path, cache_bytes: int, toolchains: Sequence[ToolchainSpec] = (), *old: bool
     ) -> None:
         if old:  # until tests/support/jobs.py passes toolchains
             toolchains = [Toolchain(str(toolchains))] if toolchains else []
-        self.resources = {toolchain.resource for toolchain in toolchains if toolchain.is_here()}
+        self.size, self.kinds = 1, kinds_with(toolchain.resource for toolchain in toolchains if toolchain.is_here())
         self.catalog, self.worker = catalog, Worker(blob_cache, cache_bytes, toolchains)
         self._delivered: set[str] = set()
+        self._lock = threading.Lock()
 
-    def run(self, tasks: Sequence[Task]) -> Iterator[Done]:
-        if tasks:
-            LOG.info("Tasks: %s", kinds_of(tasks))
-        for index, task in enumerate(tasks):
-            try:
-                for key in set(task.blobs) - self._delivered:
-                    self.worker.blob_cache.write(key, 0, self.catalog.read(key))
-                    self._delivered.add(key)
-                start = time.monotonic()
-                result = task.run(self.worker)
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    raise disk_full(self.worker.blob_cache.folder.parent) from error
-                raise
-            yield Done(index, result, "local", time.monotonic() - start)
+    def submit(self, request: Request) -> None:
+        try:
+            with self._lock:
+                done = self._run(request.task)
+        except (Exception, Stopped) as error:
+            is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            request.future.set_exception(disk_full(self.worker.blob_cache.folder.parent) if is_full else error)
+        else:
+            request.future.set_result(done)
+
+    def update(self, request: Request) -> None:
+        """Nothing ever waits here."""
+
+    def _run(self, task: Task) -> Done:
+        for key in set(task.blobs) - self._delivered:
+            self.worker.blob_cache.write(key, 0, self.catalog.read(key))
+            self._delivered.add(key)
+        start = time.monotonic()
+        return Done(task.run(self.worker), "local", time.monotonic() - start)

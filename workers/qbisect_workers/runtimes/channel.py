@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import select
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 from qbisect_workers.runtimes import server
 from qbisect_workers.runtimes.sessions import Arrays, ModelError
+from qbisect_workers.runtimes.stopping import POLL_S, check_stop
 
 # With -c, the current folder is on Python's path, and a file of the user's could stand in for a library.
 BOOTSTRAP = "import sys;sys.path=list(filter(None,sys.path));import json;exec(json.loads(sys.stdin.buffer.readline()))"
@@ -44,12 +46,15 @@ class Channel:
     def ask(self, method: str, arrays: Arrays, **arguments: Any) -> Arrays:
         requests, answers = self._process.stdin, self._process.stdout
         assert requests and answers
+        check_stop()
         try:
             if not self._greeted:
                 requests.write(json.dumps(inspect.getsource(server)).encode() + b"\n")
                 requests.flush()
                 self._greeted = any(line.endswith(server.GREETING) for line in answers)
             server.send(requests, {"do": method, "with": arguments}, arrays)
+            while method == "execute" and not select.select([answers], [], [], POLL_S)[0]:
+                check_stop()  # its caller then closes the channel, which ends the program
             head, outputs = server.receive(answers)
         except (EOFError, BrokenPipeError):
             status = self._process.wait()

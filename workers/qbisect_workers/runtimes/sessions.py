@@ -9,6 +9,7 @@ import onnx
 import onnxruntime as ort
 
 from qbisect_workers.graph import weights
+from qbisect_workers.runtimes.stopping import check_stop
 
 Arrays = dict[str, np.ndarray]
 
@@ -64,6 +65,7 @@ class OrtSession:
         self._outputs = [value.name for value in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
+        check_stop()
         try:
             outputs = self._session.run(None, {name: feeds[name] for name in self._inputs})
         except Exception as error:

@@ -46,11 +46,20 @@ class Catalog:
         self._readers[key] = read
         return key
 
+    def add_known(self, key: str, read: Callable[[], bytes]) -> None:
+        """For a blob whose digest the caller has."""
+        self._readers[key] = read
+
     def read(self, key: str) -> bytes:
         """A blob, or the weights that one refers to."""
         if key.startswith(weights.PREFIX):
             return (weights.folder() / key).read_bytes()
         return self._recent.get(key, self._readers[key], len)
+
+    def fetch(self, key: str) -> tuple[bytes, list[str]]:
+        """A blob, and the weights that it refers to."""
+        content = self.read(key)
+        return content, [] if key.startswith(weights.PREFIX) else weights.keys_in(content)
 
 
 class BlobCache:

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from qbisect_workers.runtimes.cpus import TIMING
 from qbisect_workers.runtimes.sessions import Arrays, OrtSession, default_options
 from qbisect_workers.tasks.probes import Whole
 from qbisect_workers.tasks.worker import Worker
@@ -25,8 +26,8 @@ class Benchmark:
 
     models: tuple[Whole, ...]
     samples: tuple[str, ...]
-    machine: str  # so that times from another one are not reused
     lines: tuple[float, ...] = ()  # it goes on until the last model's time over the first's is clear of these
+    resource = TIMING
 
     @property
     def blobs(self) -> tuple[str, ...]:

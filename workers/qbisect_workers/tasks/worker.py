@@ -32,6 +32,7 @@ class Task(Protocol):
     """Work whose result depends on nothing but its fields, so that it can be cached and repeated.
 
     One that needs a toolchain has an attribute `resource`: the name of that toolchain's Ray resource.
+    One that is quicker where an earlier one ran has a number `home`: equal homes go to the same worker.
     """
 
     @property
