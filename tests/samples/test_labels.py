@@ -12,9 +12,10 @@ from qbisect import InputError
 from qbisect.cluster.parcel import make_parcel, write_archive
 from qbisect.inputs import open_inputs
 from qbisect.job.options import make_job
-from qbisect.samples import InputSpec, Sample, SampleOptions
+from qbisect.samples import InputSpec, Sample, SampleOptions, find_samples
+from qbisect.samples.images import letterbox_frame, read_image
 from qbisect.samples.labels import read_boxes, read_classes
-from qbisect.samples.pictures import letterbox_frame, read_picture
+from qbisect.samples.labels.records import by_name
 from scores import outputs_of
 
 NAMES = ["ant", "bee", "cat", "dog"]
@@ -41,6 +42,8 @@ def values(result):
         "0\n2\n",
         "Test set\n\nid,Label,note,File Name\n5,0,,a.jpg\n6,2,checked,b 1.jpg\n",
         "label\n0\n2\n",
+        "0.000000000000000000e+00\n2.000000000000000000e+00\n",
+        "id,breed\na,ant\nb 1,cat\nc,bee\n",
         "\ufefffile,label\r\nval\\A.JPG,0\r\n\r\nval\\b 1.jpg,2\r\n",
         '"file";"label";\n"a.jpg";"0";\n;;\n"b 1.jpg";"2.0";\n',
         "# image\tclass\na\t0\nb 1\t2\n",
@@ -68,6 +71,8 @@ def test_an_array_gives_the_classes_in_order(tmp_path):
         ("a.jpg 0\nb.jpg l\nc.jpg 2\n", "'l' is no class number"),
         ("a.jpg ant\nb.jpg bee\n", "2 classes and the model has 3.*classes.txt"),
         ("x/a.jpg 0\ny/a.jpg 1\n", "all fit the sample a.npy"),
+        ("0\n1.5\n", "no class 1.5"),
+        ("id,breed\na,ant\nb,bee\n", "2 classes and the model has 3"),
         ("# nothing\n", "holds no labels"),
     ],
 )
@@ -83,6 +88,38 @@ def test_class_folders_are_numbered_by_their_names_or_by_a_file(tmp_path):
     assert read_classes(tmp_path, samples, 4).values == [3, 1]
 
 
+def test_a_class_may_have_any_name_and_a_cover_is_no_sample(tmp_path):
+    for name in ("cover.png", "label/0.png", "license/0.png", "node.json/0.png"):
+        Image.new("L", (2, 2)).save(written(tmp_path / name, ""))
+    written(tmp_path / "__MACOSX/label/._0.png", "")
+    written(tmp_path / "classes.txt", "node.json\nlicense\nlabel")
+    found = find_samples(tmp_path, [InputSpec("x", np.dtype("uint8"), (1, 1, 2, 2))], SampleOptions(labels=tmp_path))
+    assert read_classes(tmp_path, found.samples, 3).values == [2, 1, 0]
+    assert found.notes[1].endswith(": __MACOSX, cover.png.")
+
+
+@pytest.mark.parametrize("labels", ["", "labels", "more/labels.csv"])
+def test_label_files_that_are_read_are_not_called_skipped(tmp_path, labels):
+    np.save(tmp_path / "a.npy", [1.0])
+    written(tmp_path / (labels if "." in labels else f"./{labels}/a.txt"), "")
+    inputs = [InputSpec("x", np.dtype("float32"), (1,))]
+    assert find_samples(tmp_path, inputs, SampleOptions()).notes
+    assert not find_samples(tmp_path, inputs, SampleOptions(labels=tmp_path / labels)).notes
+
+
+def test_labels_with_one_file_name_in_many_folders_are_matched_without_comparing_all_pairs():
+    compared = []
+
+    class Label(int):
+        def __eq__(self, other):
+            compared.append(other)
+            return int(self) == int(other)
+
+    names = [f"{number}/0.jpg" for number in range(2000)]
+    found = by_name("labels", zip(names, map(Label, range(2000)), strict=True), named(*(f"val/{n}" for n in names)))
+    assert list(map(int, found)) == list(range(2000)) and len(compared) < 2000
+
+
 def coco(ids, **changes):
     return {
         "images": [{"id": 7, "file_name": "val/a.jpg", "width": 200, "height": 100}],
@@ -91,7 +128,10 @@ def coco(ids, **changes):
     }
 
 
-@pytest.mark.parametrize(("ids", "count", "number"), [([1, 5, 9], 3, 1), ([1, 5, 9], 10, 5), ([4, 2, 3], None, 0)])
+@pytest.mark.parametrize(
+    ("ids", "count", "number"),
+    [([1, 5, 9], 3, 1), ([1, 5, 9], 10, 5), ([4, 2, 3], None, 0), ([2, 18, 64], 91, 18), ([0, 1, 2], 2, 0)],
+)
 def test_coco_categories_get_the_models_numbers(tmp_path, ids, count, number):
     labels = read_boxes(written(tmp_path / "a.json", json.dumps(coco(ids))), named("a.npy", "b.npy"), count, 0)
     assert labels.values[1] is None and labels.notes and list(labels.values[0].classes) == [number]
@@ -122,6 +162,21 @@ def test_yolo_boxes_outlines_and_poses_give_the_box(tmp_path, line, keypoints):
     first, second = read_boxes(tmp_path, named("a.jpg", "b.jpg"), 2, keypoints).values
     assert first.corners == pytest.approx(np.array([[0.1, 0.2, 0.3, 0.6]]))
     assert (list(first.classes), len(second.classes)) == ([1], 0)
+
+
+@pytest.mark.parametrize(
+    ("line", "keypoints", "corners"),
+    [
+        ("0 .2 .4 .2 .4 .15 .25 2 .28 .55 1", 0, [0.1, 0.2, 0.3, 0.6]),
+        ("0 .2 .4 .2 .4 .15 .25 .28 .55 0 0", 0, [0.1, 0.2, 0.3, 0.6]),
+        ("0 .2 .4 .2 .4 .2 .4 .21 .41", 6, [0.1, 0.2, 0.3, 0.6]),
+        ("0 .5 .5 .6 .5 .6 .6 .5 .6", 0, [0.5, 0.5, 0.6, 0.6]),
+        ("0 .1 .1 .9 .1 .9 .9 .1 .9", 1, [0.1, 0.1, 0.9, 0.9]),
+    ],
+)
+def test_a_pose_with_an_even_count_of_numbers_is_no_outline(tmp_path, line, keypoints, corners):
+    written(tmp_path / "a.txt", line)
+    assert read_boxes(tmp_path, named("a.jpg"), 1, keypoints).values[0].corners[0] == pytest.approx(corners)
 
 
 @pytest.mark.parametrize("line", ["1 20 40 20 40", "1 0,2 0,4 0,2 0,4", "1 .2 .4 .2", "2 .2 .4 .2 .4", "1 nan 0 0 0"])
@@ -175,7 +230,7 @@ def test_labels_that_fit_badly_or_in_part_get_a_note(classifier, tmp_path):
 def test_the_frame_is_where_the_letterbox_puts_the_image(tmp_path, size):
     Image.new("L", size, 255).save(tmp_path / "white.png")
     spec = InputSpec("x", np.dtype("f"), (1, 1, 48, 64))
-    white = read_picture(tmp_path / "white.png", spec, SampleOptions(resize="letterbox"))[0, ..., 0] == 255
+    white = read_image(tmp_path / "white.png", spec, SampleOptions(resize="letterbox"))[0, ..., 0] == 255
     assert tuple(letterbox_frame(size, (64, 48))) == Image.fromarray(white).getbbox()
 
 

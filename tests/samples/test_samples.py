@@ -1,4 +1,6 @@
+import struct
 import tracemalloc
+import zlib
 
 import numpy as np
 import onnx
@@ -154,7 +156,15 @@ NHWC = PIXELS.transpose(0, 2, 3, 1)
     ],
 )
 def test_every_format_gives_the_same_samples_and_skips_strays(tmp_path, suffix, arrays, options):
-    strays = [".DS_Store", f"._s0{suffix}", "Thumbs.db", "README", "labels.npy", "classes.txt"]
+    strays = [
+        ".DS_Store",
+        f"._s0{suffix}",
+        "Thumbs.db",
+        "README",
+        f"s0{suffix}:Zone.Identifier",
+        "labels.npy",
+        "classes.txt",
+    ]
     for name in strays:
         (tmp_path / name).write_text("stray")
     for i, array in enumerate(arrays):
@@ -321,6 +331,23 @@ def test_mean_and_scale_follow_the_models_channel_order(tmp_path, mode):
     Image.new("RGB", (8, 6), (255, 102, 0)).convert(mode).save(tmp_path / "a.png")
     array = first(tmp_path, color="bgr", mean="1,2,5", scale=[1, "1/2", 2])
     assert array[0, :, 0, 0].tolist() == [-1, 50, 500]
+
+
+@pytest.mark.parametrize("name", ["a.webp", "a.TIFF", "a.ppm", "a.bmp", "no suffix"])
+def test_an_image_is_whatever_pillow_reads(tmp_path, name):
+    Image.fromarray(NHWC[0]).save(tmp_path / name, None if "." in name else "PNG", lossless=True)
+    np.testing.assert_allclose(first(tmp_path, color="rgb", scale="1/255"), X[:1], rtol=1e-6)
+
+
+def test_colour_of_16_bits_is_not_cut_to_its_high_byte(tmp_path):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    parts = b"IHDR" + struct.pack(">IIBBBBB", 8, 6, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(bytes(6 * 49)), b"IEND"
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
+    (tmp_path / "a.ppm").write_bytes(b"P6 8 6 4095 " + bytes(6 * 48))
+    for name in ("a.png", "a.ppm"):
+        assert "more than 8 bits" in refusal(tmp_path / name, color="rgb", scale=1)
 
 
 def test_a_photo_is_turned_upright(tmp_path):

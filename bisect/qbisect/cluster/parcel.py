@@ -21,7 +21,7 @@ from qbisect.model.onnx_files import external_files, load_model
 from qbisect.model.pair import input_specs
 from qbisect.samples import InputSpec, find_samples
 from qbisect.samples.labels import label_files
-from qbisect.samples.lists import LIST_SUFFIXES, list_lines, listed_files
+from qbisect.samples.lists import is_list, list_lines, listed_files
 
 STAGES = ("original_float", "optimized_float", "calibrated", "quantized")
 
@@ -98,20 +98,20 @@ def _build_files(build: Build) -> Iterator[Path]:
 
 
 def _sample_files(path: Path, inputs: Sequence[InputSpec] | None, job: Job) -> Files:
-    is_list = path.is_file() and path.suffix.lower() in LIST_SUFFIXES
     if inputs is None:
-        if is_list:
+        if is_list(path, job):
             raise InputError(f"{path}: a list cannot be read without the models. Give a folder, or local models.")
         return {file: file for file in (path, *path.rglob("*")) if file.is_file()}
     files: dict[Path, Path | bytes] = {_absolute(file): file for file in find_samples(path, inputs, job).files}
-    return files | {path: _relative_list(path, inputs)} if is_list else files
+    return files | {path: _relative_list(path, inputs, job)} if is_list(path, job) else files
 
 
-def _relative_list(path: Path, inputs: Sequence[InputSpec]) -> bytes:
+def _relative_list(path: Path, inputs: Sequence[InputSpec], job: Job) -> bytes:
     """The same samples on the same lines, by paths from the list's folder: absolute ones would lead off the copy."""
     lines = {
         number: " ".join(
-            f'"{os.path.relpath(_absolute(file), path.parent)}"' for file in listed_files(path, number, line, inputs)
+            f'"{os.path.relpath(_absolute(file), path.parent)}"'
+            for file in listed_files(path, number, line, inputs, job)
         )
         for number, line in list_lines(path)
     }

@@ -2,12 +2,15 @@
 
 import hashlib
 import importlib.util
+import os
 import pickle
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
+from itertools import dropwhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,9 +30,10 @@ class UserFunction:
     def __init__(self, option: str, given: str | Callable[..., Any]) -> None:
         self.option = option  # such as --metric
         self.file: Path | None = None  # None for a callable
+        self.kept: dict[object, Any] = {}  # for a caller: results that last as long as the job
         if callable(given):
             self.name = getattr(given, "__name__", type(given).__name__)
-            self._function = given
+            self.unguarded = given
         else:
             module, _, self.name = given.rpartition(":")
             if not (module and self.name.isidentifier()):
@@ -38,16 +42,22 @@ class UserFunction:
             self._content = self.file.read_bytes()
 
     def __call__(self, *arguments: Any) -> Any:
+        with self.guarded():
+            return self.unguarded(*arguments)
+
+    @contextmanager
+    def guarded(self, where: str = "") -> Iterator[None]:
+        """An exception in the function is shown with the user's own traceback."""
         try:
-            return self._function(*arguments)
+            yield
         except InputError:
             raise
         except (Exception, SystemExit) as error:
-            raise InputError(f"{self.option} {self.name} failed:\n{_users_traceback(error)}") from error
+            raise InputError(f"{self.option} {self.name} failed{where}:\n{_users_traceback(error)}") from error
 
     def check(self) -> None:
         """Runs the file, so that a mistake in it is reported before any long work."""
-        _ = self._function
+        _ = self.unguarded
 
     def __str__(self) -> str:
         return f"{self.file or CALLABLE}:{self.name}"
@@ -68,7 +78,7 @@ class UserFunction:
     def _content(self) -> bytes:
         """Only when it is asked for: a function that stays in this process may hold what cannot be sent."""
         try:
-            return _by_value(self._function)
+            return _by_value(self.unguarded)
         except Exception as error:
             raise InputError(
                 f"{self.option} {self.name} cannot be sent to the workers ({error}). "
@@ -76,7 +86,7 @@ class UserFunction:
             ) from None
 
     @cached_property
-    def _function(self) -> Callable[..., Any]:
+    def unguarded(self) -> Callable[..., Any]:
         try:
             if not self.file:
                 return _received(self._content)
@@ -145,6 +155,7 @@ def _received(content: bytes) -> Callable[..., Any]:
 
 
 def _users_traceback(error: BaseException) -> str:
+    ours = str(Path(__file__).parents[1]) + os.sep
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
+    report.stack[:] = dropwhile(lambda frame: frame.filename.startswith(ours), report.stack[1:])
     return "".join(report.format()).strip()

@@ -1,7 +1,5 @@
 """Limits on input, checked before the input is read. docs/inputs.md states them."""
 
-from pathlib import Path
-
 from qbisect.errors import InputError
 
 MODEL_BYTES = 2000 * 2**20  # a model travels as one protobuf message, and those end at 2 GiB
@@ -11,6 +9,6 @@ SAMPLE_COUNT = 100_000
 CONFIG_BYTES = 2**20
 
 
-def check_size(path: Path, size: int, limit: int, remedy: str) -> None:
+def check_size(path: object, size: int, limit: int, remedy: str) -> None:
     if size > limit:
         raise InputError(f"{path}: {size / 2**20:,.1f} MiB is past the limit of {limit // 2**20:,} MiB. {remedy}")

@@ -34,9 +34,6 @@ class Job(SampleOptions):
     holdout: Path | None = Field(
         None, description="Samples for the final check alone. Default: a quarter of --samples."
     )
-    preprocess: InstanceOf[UserFunction] | None = Field(
-        None, description="function(path) turns one sample file, of any kind, into an array or a dict of arrays."
-    )
     state: tuple[str, ...] = Field(
         (), description="An output that is the next step's input; repeat for more. Default: found by name. Or none."
     )
@@ -50,9 +47,6 @@ class Job(SampleOptions):
     )
     output_layout: str | None = Field(
         None, description="A detector's layout, such as yolov8, or a mask's: nchw or nhwc. Default: from the outputs."
-    )
-    labels: Path | None = Field(
-        None, description="True labels: a folder for each class, a list, COCO JSON or a folder of YOLO text files."
     )
     max_drop: float = Field(0.01, description="The share of the task's accuracy that may be lost. Default: 1%.")
     goal: FiniteFloat | None = Field(None, description="Or: the metric value to reach.")

@@ -1,9 +1,12 @@
 """What the user must say because the files do not."""
 
 import re
+from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, InstanceOf, field_validator
+
+from qbisect.job.functions import UserFunction
 
 RAW_DTYPES = ("float32", "float16", "float64", "uint8", "int8", "uint16", "int16", "int32", "int64", "bool")
 # Options, of this class or of the job, whose values are our own words and so may come in any letter case.
@@ -16,6 +19,12 @@ WORDS = (
 class SampleOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    labels: Path | None = Field(
+        None, description="True labels: a folder for each class, a list, COCO JSON or a folder of YOLO text files."
+    )
+    preprocess: InstanceOf[UserFunction] | None = Field(
+        None, description="function(path) turns one sample file, of any kind, into an array or a dict of arrays."
+    )
     raw_dtype: str | None = Field(None, description="Element type of raw sample files, such as float32 or uint8.")
     layout: Literal["nchw", "nhwc"] | None = Field(
         None, description="Axis order of 4-D samples, if not the model's: nchw or nhwc."

@@ -42,7 +42,7 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {cause}") from error
 
 
-def check_sample_size(path: Path, size: int) -> None:
+def check_sample_size(path: object, size: int) -> None:
     limits.check_size(path, size, limits.SAMPLE_BYTES, "Use smaller samples.")
 
 

@@ -11,14 +11,14 @@ from qbisect.job import limits
 from qbisect.job.sample_options import SampleOptions
 from qbisect.samples.arrays import Stored, check_sample_size, npz_members, open_npy, read_pb, read_raw
 from qbisect.samples.fitting import fit
+from qbisect.samples.images import holds_image, read_image
 from qbisect.samples.names import format_of, keys_for
-from qbisect.samples.pictures import read_picture
 from qbisect.samples.records import InputSpec, Sample
 
 Feed = dict[str, np.ndarray]
 
 
-def check_count(path: Path, count: int) -> None:
+def check_count(path: object, count: int) -> None:
     if count > limits.SAMPLE_COUNT:
         raise InputError(f"{path}: {count:,} samples are past the limit of {limits.SAMPLE_COUNT:,}. Give fewer.")
 
@@ -41,7 +41,7 @@ def stacked_samples(path: Path, inputs: Sequence[InputSpec], options: SampleOpti
         counts = listing(f"{len(cut)} for '{spec.name}'" for cut, spec in zip(cuts, inputs, strict=True))
         raise InputError(f"{path}: the numbers of samples differ: {counts}. Stack as many for every input.")
     return [
-        Sample(f"{path.name}[{i}]", partial(_read_parts, f"{path}[{i}]", stacks, indices, inputs, options))
+        Sample(f"{path.name}[{i}]", partial(_read_parts, f"{path}[{i}]", stacks, indices, inputs, options), index=i)
         for i, indices in enumerate(zip(*cuts, strict=True))
     ]
 
@@ -108,9 +108,10 @@ def _read_files(files: Sequence[Path], inputs: Sequence[InputSpec], options: Sam
 
 
 def _read_file(path: Path, spec: InputSpec, options: SampleOptions) -> np.ndarray:
-    match format_of(path):
+    kind = format_of(path)
+    match "picture" if kind == "raw" and holds_image(path) else kind:
         case "picture":
-            return fit(read_picture(path, spec, options), spec, options.model_copy(update={"layout": "nhwc"}), path)
+            return fit(read_image(path, spec, options), spec, options.model_copy(update={"layout": "nhwc"}), path)
         case "raw":
             return fit(read_raw(path, spec, options), spec, options, path)
         case "pb":

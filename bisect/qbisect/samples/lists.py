@@ -1,15 +1,29 @@
 """List files: RKNN's dataset.txt and QNN's input_list.txt. A line names the files of one sample."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from qbisect.errors import InputError
+from qbisect.job.sample_options import SampleOptions
 from qbisect.samples.arrays import check_sample_size, reading
 from qbisect.samples.names import keys_for
 from qbisect.samples.records import InputSpec
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
+
+
+def is_file(value: object) -> bool:
+    """For any value: pathlib raises on a text that is too long for a name."""
+    return isinstance(value, str | os.PathLike) and os.path.isfile(value)  # noqa: PTH113
+
+
+def is_list(path: Path, options: SampleOptions) -> bool:
+    """With --preprocess, a text file that names no files is itself for the function."""
+    if not (path.is_file() and path.suffix.lower() in LIST_SUFFIXES):
+        return False
+    return not options.preprocess or any(is_file(_resolve(line, path.parent)) for _, line in list_lines(path))
 
 
 def read_text(path: Path) -> str:
@@ -27,19 +41,19 @@ def list_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line and line[0] not in "#%"]
 
 
-def listed_files(path: Path, number: int, line: str, inputs: Sequence[InputSpec]) -> list[Path]:
+def listed_files(path: Path, number: int, line: str, inputs: Sequence[InputSpec], options: SampleOptions) -> list[Path]:
     where = f"{path}, line {number}"
-    if ":=" in line:
+    if ":=" in line and not options.preprocess:
         parts = re.split(r"(?:^|\s+)(\S+?):=", line)
         named = dict(zip(parts[1::2], parts[2::2], strict=True))
         if parts[0] or len(named) < len(parts) // 2:
             raise InputError(f"{where}: a file has no name, or a name comes twice. Write name:=path for each input.")
         texts = [named[key] for key in keys_for(inputs, named, where)]
     else:
-        texts = [line] if len(inputs) == 1 else _split(line, path.parent)
+        texts = [line] if len(inputs) == 1 or options.preprocess else _split(line, path.parent)
     files = [_resolve(text, path.parent) for text in texts]
     for file in files:
-        if not file.is_file():
+        if not is_file(file):
             raise InputError(f"{where}: there is no file {file}. Give paths from the list's folder, or absolute ones.")
     return files
 
@@ -48,7 +62,7 @@ def _split(line: str, folder: Path) -> list[str]:
     """A space may part two paths or lie inside one, so a path ends at the first space where it names a file."""
     texts, start = [], 0
     for gap in re.finditer(r"\s+", line):
-        if _resolve(line[start : gap.start()], folder).is_file():
+        if is_file(_resolve(line[start : gap.start()], folder)):
             texts.append(line[start : gap.start()])
             start = gap.end()
     return [*texts, line[start:]]

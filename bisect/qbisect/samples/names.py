@@ -2,24 +2,43 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import cache
 from pathlib import Path
+
+from PIL import Image
 
 from qbisect.errors import InputError, listing
 from qbisect.samples.records import InputSpec
 
-_FORMATS = {".npy": "npy", ".npz": "npz", ".pb": "pb"} | dict.fromkeys((".jpg", ".jpeg", ".png", ".bmp"), "picture")
-_STRAY = re.compile(
-    r"\..*|thumbs\.db|(readme|license|labels?)(\..*)?|.*\.(txt|lst|list|md|json|csv|xml|ya?ml|ini|log|py|sh)",
-    re.IGNORECASE,
-)
+_ARRAYS = {".npy": "npy", ".npz": "npz", ".pb": "pb"}
+# Of Pillow's formats: .rgb is mostly a raw file, EPS starts another program, and Pillow cannot decode the others.
+_NO_IMAGES = {"SGI", "EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
+_SYSTEM = re.compile(r"\..*|thumbs\.db|desktop\.ini|__macosx|__pycache__|@eadir|.*\Wzone\.identifier", re.IGNORECASE)
+_ABOUT_SAMPLES = re.compile(r"(readme|license|labels?)(\..*)?|classes\.txt", re.IGNORECASE)
+_TEXTS = (".txt", ".lst", ".list", ".md", ".json", ".csv", ".xml", ".yml", ".yaml", ".ini", ".log", ".py", ".sh")
+
+
+@cache
+def image_formats() -> dict[str, str]:
+    """Those that Pillow reads, by suffix."""
+    known = Image.registered_extensions()
+    return {suffix: name for suffix, name in known.items() if name in Image.OPEN and name not in _NO_IMAGES}
 
 
 def format_of(path: Path) -> str:
-    return _FORMATS.get(path.suffix.lower(), "raw")
+    suffix = path.suffix.lower()
+    return "picture" if suffix in image_formats() else _ARRAYS.get(suffix, "raw")
 
 
-def is_stray(path: Path) -> bool:
-    return bool(_STRAY.fullmatch(path.name))
+def is_system_file(path: Path) -> bool:
+    """Or folder: one that the user never made."""
+    return bool(_SYSTEM.fullmatch(path.name))
+
+
+def is_stray(path: Path, texts_too: bool = True) -> bool:
+    """A file that lies among samples, and is none."""
+    is_text = texts_too and path.suffix.lower() in _TEXTS
+    return is_text or is_system_file(path) or bool(_ABOUT_SAMPLES.fullmatch(path.name))
 
 
 def natural_order(path: Path) -> tuple[list[int | str], str]:

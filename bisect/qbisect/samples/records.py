@@ -17,7 +17,7 @@ class InputSpec:
 
     @property
     def layout(self) -> str:
-        """Of a 4-D input: ONNX's own NCHW, unless only the last axis can be a picture's channels."""
+        """Of a 4-D input: ONNX's own NCHW, unless only the last axis can be an image's channels."""
         shape = self.shape or ()
         return "nhwc" if len(shape) == 4 and shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4) else "nchw"
 
@@ -31,6 +31,7 @@ class Sample:
     name: str  # for people: a file name, or "stack.npy[3]"
     read: Callable[[], dict[str, np.ndarray]]
     path: Path | None = None  # of its file, or its image among several; by that it gets its label
+    index: int | None = None  # in a stack or an iterable
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,4 @@ class SampleSet:
     samples: tuple[Sample, ...]
     notes: tuple[str, ...]
     files: tuple[Path, ...]  # all that is needed to read the samples, a list file included
+    unrun: int = 0  # steps that were cut from the end of a stream

@@ -1,13 +1,19 @@
 """Which samples steer the search, and which are held out for the final check."""
 
+import os
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import TypeVar
 
 from qbisect.errors import listing
 from qbisect.samples import Sample, SampleSet
 from qbisect.samples.masks import padding_masks
+from qbisect.samples.scenes import Sketch, find_scenes, sketch
 from qbisect.samples.states import State
 from qbisect.wording import tr
 from qbisect_workers.tasks.blobs import Catalog, digest, pack
@@ -15,7 +21,9 @@ from qbisect_workers.tasks.streams import Stream
 
 HOLD_OUT_EVERY = 4
 MOST_SEARCHED = 64  # beyond that, the noise of rounding outweighs that of sampling
-FEW_HELD_OUT = 8
+MOST_READERS = 8  # each holds a sample in memory
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,112 +32,172 @@ class Split:
 
     search: tuple[str, ...]
     holdout: tuple[str, ...]
-    names: Mapping[str, str]
+    others: tuple[str, ...]  # neither searched nor near a held-out sample: they calibrate and fit
+    samples: Mapping[str, Sample]  # all that were given, also those that lie between the two sides of a video
+    scenes: Mapping[str, int]  # near copies, such as frames of a video, have one number
+    leaks: bool  # the held-out samples are copies or near copies of the others, so they check nothing
     shapes: Mapping[str, set[tuple[int, ...]]]  # of each input
     notes: tuple[str, ...]
-    given: int  # samples in all, used or not
-    distinct: int  # whatever their state
+    given: int  # samples in all, with their copies
+    unrun: int  # steps of a stream that is too long, which no model gets
     mask: str | None  # the input that tells the padding
     stream: Stream | None
-    others: tuple[str, ...]  # neither searched nor held out: they calibrate and fit
-    scenes: Mapping[str, int]  # near copies, such as frames of a video, have one number
     masked: tuple[str, ...] = ()  # the inputs that the mask may be for
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        return {key: sample.name for key, sample in self.samples.items()}
+
+    @property
+    def distinct(self) -> int:
+        return len(set(self.scenes.values()))
+
+    @property
+    def held_scenes(self) -> int:
+        return len({self.scenes[key] for key in self.holdout})
+
+    def given_name(self, key: str) -> str | int:
+        """As the user's function gets it: a file's name, or the index in an array or an iterable."""
+        sample = self.samples[key]
+        return sample.name if sample.index is None else sample.index
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """What one reading of a sample tells."""
+
+    key: str
+    shapes: Mapping[str, tuple[int, ...]]
+    masks: set[str]
+    sketch: Sketch
 
 
 def split_samples(
     samples: SampleSet, holdout: SampleSet | None, catalog: Catalog, states: Sequence[State] = ()
 ) -> Split:
-    """Reads every sample, one at a time, so that a bad one is refused before any work."""
-    names: dict[str, str] = {}
-    shapes, masks, frames = defaultdict(set), set[frozenset[str]](), set[str]()
-    fed_back = {state.input.name for state in states}
+    """Reads every sample, so that a bad one is refused before any work."""
+    sets = [found for found in (samples, holdout) if found]
+    given = [sample for found in sets for sample in found.samples]
+    seen = _read_all(given, {state.input.name for state in states})
+    keys, by_key = [each.key for each in seen], {each.key: each for each in seen}
+    named = dict(zip(keys, given, strict=True))
+    for key, sample in named.items():
+        catalog.add_known(key, partial(_packed, sample))
+    runs = tuple(filter(None, (tuple(keys[: len(samples.samples)]), tuple(keys[len(samples.samples) :]))))
+    notes = [*dict.fromkeys(note for found in sets for note in found.notes)]
 
-    def packed(sample: Sample) -> bytes:
-        arrays = sample.read()
-        for name, array in arrays.items():
-            shapes[name].add(array.shape)
-        masks.add(frozenset(padding_masks(arrays)))
-        if states:
-            frames.add(digest(pack({name: array for name, array in arrays.items() if name not in fed_back})))
-        return pack(arrays)
-
-    def register(sample: Sample) -> str:
-        key = catalog.add_lazily(partial(packed, sample))
-        names[key] = sample.name
-        return key
-
-    runs = tuple(tuple(map(register, found.samples)) for found in (samples, holdout) if found)
-    search, notes = list(runs[0]), [*samples.notes]
-    if holdout:
-        held = list(runs[1])
-        notes += [note for note in holdout.notes if note not in notes]
-        searched = set(search)
-        fresh = [key for key in held if key not in searched]
-        if 0 < len(fresh) < len(held):
-            notes.append(
-                tr("{count} held-out samples are among --samples too, and were left out.", count=len(held) - len(fresh))
-            )
-            held = fresh
-    elif states:
-        held = search[-max(len(search) // HOLD_OUT_EVERY, 1) :]
-        search = [key for key in search if key not in held] or search
+    if states:  # steps are alike by their nature, so only equal ones count as one
+        firsts: dict[object, int] = {}
+        scenes = {key: firsts.setdefault(each.sketch.kind, len(firsts)) for key, each in by_key.items()}
+        links: Mapping[int, set[int]] = {}
     else:
-        distinct = list(dict.fromkeys(search))
-        held = distinct[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY] or distinct[-1:]
-        search = [key for key in search if key not in held] or search
-    if len(search) > MOST_SEARCHED:
-        notes.append(
-            tr("The search used {most} of its {count} samples, evenly spaced.", most=MOST_SEARCHED, count=len(search))
-        )
-        search = list(spaced(search, MOST_SEARCHED))
-    if seen := len(set(held) & set(search)):
+        found = find_scenes([each.sketch for each in by_key.values()])
+        scenes, links = dict(zip(by_key, found.numbers, strict=True)), found.links
+    pool, held = list(dict.fromkeys(runs[0])), list(dict.fromkeys(runs[-1]))
+    sides = {key: at for at, key in enumerate(by_key)} if states else scenes
+
+    def apart(some: Sequence[str], others: Iterable[str]) -> list[str]:
+        near = {scene for other in {sides[key] for key in others} for scene in (other, *links.get(other, ()))}
+        return [key for key in some if sides[key] not in near]
+
+    if holdout:
+        fresh = apart(held, pool)
+        if 0 < len(fresh) < len(held):
+            count = len(held) - len(fresh)
+            notes.append(tr("{count} held-out samples repeat some of --samples, and were left out.", count=count))
+        held = fresh or held
+    else:
+        chosen = _held_scenes(list(dict.fromkeys(scenes.values())), links)
+        held = pool[-max(len(pool) // HOLD_OUT_EVERY, 1) :] if states else [k for k in pool if scenes[k] in chosen]
+        fresh = apart(pool, held)
+        pool = fresh or pool
+    search = _spread(pool, scenes)
+
+    if not states and (distinct := len(set(scenes.values()))) < len(scenes):
         notes.append(
             tr(
-                "{count} held-out samples also steered the search, so the check flatters. Give others with --holdout.",
-                count=seen,
+                "Some samples are near copies, as frames of a video are. The {count} samples count as {distinct}.",
+                count=len(given),
+                distinct=distinct,
             )
         )
-    if len(held) < FEW_HELD_OUT:
-        notes.append(
-            tr(
-                "Too few samples were held out for a firm check: {count}. Give {least} or more with --holdout.",
-                count=len(held),
-                least=FEW_HELD_OUT,
-            )
-        )
-    stream = Stream(tuple((state.index, state.input.name) for state in states), runs) if states else None
-    if stream:
+    if states:
         notes.append(
             tr(
                 "The samples ran in order, as one stream of {count} steps, and each model got its own state back: "
-                "{states}. Error can grow in a longer stream. If the model has no state, give --state none.",
+                "{states}. If the model has no state, give --state none.",
                 count=len(runs[0]),
                 states=listing(states),
             )
         )
-    always = set(frozenset.intersection(*masks))
-    mask = always.pop() if len(always) == 1 else None
-    given = sum(map(len, runs))
-    others, scenes = (
-        tuple(key for key in names if key not in {*search, *held}),
-        {key: at for at, key in enumerate(names)},
-    )
+    masks = set.intersection(*(each.masks for each in seen))
     return Split(
-        tuple(search),
-        tuple(held),
-        names,
-        shapes,
-        tuple(notes),
-        given,
-        len(frames or names),
-        mask,
-        stream,
-        others,
-        scenes,
+        search=search,
+        holdout=tuple(held),
+        others=tuple(key for key in pool if key not in search),
+        samples=named,
+        scenes=scenes,
+        leaks=not fresh,
+        shapes={name: {each.shapes[name] for each in seen} for name in seen[0].shapes},
+        notes=tuple(notes),
+        given=len(given),
+        unrun=sum(found.unrun for found in sets),
+        mask=masks.pop() if len(masks) == 1 else None,
+        stream=Stream(tuple((state.index, state.input.name) for state in states), runs) if states else None,
     )
 
 
-def spaced(samples: Sequence[str], count: int) -> tuple[str, ...]:
-    """Some samples from all over the list, since neighbours are often frames of one scene."""
+def spaced(samples: Sequence[T], count: int) -> tuple[T, ...]:
+    """Some samples from all over the list, since neighbours are often alike."""
     count = min(count, len(samples))
     return tuple(samples[index * len(samples) // count] for index in range(count))
+
+
+def _packed(sample: Sample) -> bytes:
+    return pack(sample.read())
+
+
+def _read_all(samples: Sequence[Sample], fed_back: Collection[str]) -> list[_Seen]:
+    """Side by side: decoding, arithmetic and hashing all leave Python's lock."""
+
+    def read(sample: Sample) -> _Seen:
+        feed = sample.read()
+        frame = {name: array for name, array in feed.items() if name not in fed_back}
+        drawn = Sketch((digest(pack(frame)),), ()) if fed_back else sketch(feed)
+        return _Seen(
+            digest(pack(feed)), {name: array.shape for name, array in feed.items()}, padding_masks(feed), drawn
+        )
+
+    context, first = copy_context(), read(samples[0])  # alone, as it may unpack the stack of all
+    # Readers silence Pillow's warnings, which threads would leave silenced.
+    with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_READERS)) as readers:
+        return [first, *readers.map(lambda sample: context.copy().run(read, sample), samples[1:])]
+
+
+def _held_scenes(scenes: Sequence[int], links: Mapping[int, set[int]]) -> set[int]:
+    """Every fourth video or lone scene. Of a video that is too long to go to one side, the far end."""
+    videos, found = [], set[int]()
+    for first in (scene for scene in scenes if scene not in found):
+        videos.append(video := [first])
+        found.add(first)
+        for scene in video:  # it grows, so it ends up in the order of the distance from its first scene
+            video += (further := sorted(links.get(scene, set()) - found))
+            found.update(further)
+    most = max(len(scenes) // HOLD_OUT_EVERY, HOLD_OUT_EVERY - 1)
+    sides = [video for video in videos if len(video) <= most][HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY]
+    sides += [video[-(len(video) // HOLD_OUT_EVERY) :] for video in videos if len(video) > most]
+    return {scene for side in sides or videos[-1:] for scene in side}
+
+
+def _spread(samples: Sequence[str], scenes: Mapping[str, int]) -> tuple[str, ...]:
+    """The search's samples, in their order: as many from one scene as from another."""
+    frames = defaultdict(list)
+    for key in samples:
+        frames[scenes[key]].append(key)
+    each = max(n for n in range(1, MOST_SEARCHED + 1) if n == 1 or _taken(frames.values(), n) <= MOST_SEARCHED)
+    chosen = {key for scene in spaced(list(frames.values()), MOST_SEARCHED) for key in spaced(scene, each)}
+    return tuple(key for key in samples if key in chosen)
+
+
+def _taken(scenes: Iterable[Sequence[str]], each: int) -> int:
+    return sum(min(len(scene), each) for scene in scenes)

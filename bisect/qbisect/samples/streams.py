@@ -55,7 +55,7 @@ def with_states(found: SampleSet, states: Sequence[State], float_model: onnx.Mod
             values = {state.input.name: outputs[state.index] for state in states}
     except ModelError as error:
         raise InputError(f"--state {listing(states)}: the float model fails on the stream: {error}\n{remedy}") from None
-    return replace(found, samples=tuple(steps), notes=tuple(notes))
+    return replace(found, samples=tuple(steps), notes=tuple(notes), unrun=len(found.samples) - len(steps))
 
 
 def _zeros(spec: InputSpec) -> np.ndarray:

@@ -6,12 +6,12 @@ from pathlib import Path
 from qbisect.errors import InputError
 from qbisect.samples.labels.classes import read_classes
 from qbisect.samples.labels.coco import read_coco
-from qbisect.samples.labels.numbering import names_file
+from qbisect.samples.labels.numbering import NAMES_FILE, names_file
 from qbisect.samples.labels.records import Labels, Objects
 from qbisect.samples.labels.yolo import files_of, read_yolo
 from qbisect.samples.records import Sample
 
-__all__ = ["Labels", "Objects", "holds_boxes", "label_files", "read_boxes", "read_classes"]
+__all__ = ["Labels", "Objects", "holds_boxes", "holds_labels", "label_files", "read_boxes", "read_classes"]
 
 
 def holds_boxes(path: Path, samples: Sequence[Sample]) -> bool:
@@ -29,6 +29,15 @@ def holds_boxes(path: Path, samples: Sequence[Sample]) -> bool:
             f"{samples[0].name}. Give the labels of these samples."
         )
     return False
+
+
+def holds_labels(entry: Path, labels: Path) -> bool:
+    """Whether this file or folder among the samples is read for the labels."""
+    entry, labels = entry.resolve(), labels.resolve()
+    is_text = entry.suffix.lower() == ".txt" and labels in entry.parents
+    return (
+        labels.is_relative_to(entry) or is_text or (entry.name.lower() == NAMES_FILE and entry.parent == labels.parent)
+    )
 
 
 def read_boxes(path: Path, samples: Sequence[Sample], count: int | None, keypoints: int) -> Labels[Objects]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from qbisect.errors import InputError
 from qbisect.samples.arrays import open_npy
 from qbisect.samples.labels.numbering import check_number, listed_numbers, names_file, unknown_order
-from qbisect.samples.labels.records import Labels, by_name
+from qbisect.samples.labels.records import Labels, by_name, name_parts
 from qbisect.samples.lists import list_lines
-from qbisect.samples.names import format_of, is_stray
+from qbisect.samples.names import format_of, is_stray, is_system_file
 from qbisect.samples.records import Sample
 from qbisect.wording import tr
 
@@ -19,17 +19,19 @@ TITLES = (
     ("filepath", "imagepath", "path", "filename", "file", "imagename", "image"),
     ("classid", "labelid", "label", "class", "target", "category"),
 )
-_NUMBER = re.compile(r"[-+]?[0-9]+(\.0*)?")
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
 
 
 def read_classes(path: Path, samples: Sequence[Sample], count: int) -> Labels[int]:
     if path.is_dir():
-        folders = [entry for entry in path.iterdir() if entry.is_dir() and not is_stray(entry)]
+        folders = [entry for entry in path.iterdir() if entry.is_dir() and not is_system_file(entry)]
         names = [folder.name for folder in folders]
-        files = ((file, folder) for folder in folders for file in folder.rglob("*") if not is_stray(file))
+        files = (
+            (file, folder) for folder in folders for file in folder.rglob("*") if not is_stray(file, texts_too=False)
+        )
         rows = [[file.relative_to(path).as_posix(), folder.name] for file, folder in files]
     else:
-        rows = _array_rows(path) if format_of(path) == "npy" else _list_rows(path)
+        rows = _array_rows(path) if format_of(path) == "npy" else _list_rows(path, samples)
         names = [row[-1] for row in rows]
     if not rows:
         raise InputError(
@@ -53,7 +55,7 @@ def _array_rows(path: Path) -> list[list[str]]:
     return [[str(label)] for label in array.ravel().tolist()]
 
 
-def _list_rows(path: Path) -> list[list[str]]:
+def _list_rows(path: Path, samples: Sequence[Sample]) -> list[list[str]]:
     """[file, label] or [label], for each line."""
     lines = list_lines(path)
     # A separator is on most lines; a comma in one file name is none.
@@ -67,7 +69,7 @@ def _list_rows(path: Path) -> list[list[str]]:
             break
     else:
         rows = [(number, [cell for cell in row if cell]) for number, row in rows]
-        rows = rows[1:] if len(rows) > 1 and _is_header(rows[0][1], rows[1][1]) else rows
+        rows = rows[1:] if len(rows) > 1 and _is_header([row for _, row in rows], samples) else rows
     for number, row in rows:
         if len(row) > 2 or len(row) != len(rows[-1][1]) or not all(row) or format_of(Path(row[-1])) != "raw":
             raise InputError(
@@ -84,16 +86,23 @@ def _cells(line: str, separator: str | None) -> list[str]:
     return [cell.strip('"') for cell in line.rsplit(maxsplit=1)]
 
 
-def _is_header(row: list[str], following: list[str]) -> bool:
-    if Path(row[0]).suffix or _NUMBER.fullmatch(row[-1]):
+def _is_header(rows: Sequence[list[str]], samples: Sequence[Sample]) -> bool:
+    """Titles name no file, and no class that another line has."""
+    first, following = rows[:2]
+    if Path(first[0]).suffix or _NUMBER.fullmatch(first[-1]) or any(row[-1] == first[-1] for row in rows[1:]):
         return False
-    return bool(_NUMBER.fullmatch(following[-1]) or Path(following[0]).suffix)
+    if _NUMBER.fullmatch(following[-1]) or Path(following[0]).suffix:
+        return True
+    if len(first) == 1:
+        return len(rows) == len(samples) + 1
+    stems = {name_parts(str(sample.path or sample.name))[0] for sample in samples}
+    return name_parts(first[0])[0] not in stems and not re.search(r"[0-9]", first[0])
 
 
 def _numbers(path: Path, names: Sequence[str], count: int) -> tuple[dict[str, int], tuple[str, ...]]:
     numeric = [bool(_NUMBER.fullmatch(name)) for name in names]
     if all(numeric):
-        return {name: check_number(path, int(float(name)), count) for name in set(names)}, ()
+        return {name: check_number(path, float(name), count) for name in set(names)}, ()
     if file := names_file(path):
         return listed_numbers(file, names, count), ()
     if sum(numeric) > len(names) / 2:

@@ -15,6 +15,7 @@ from qbisect.samples.lists import read_text
 from qbisect.samples.records import Sample
 from qbisect.wording import tr
 
+COCO_IDS = (91, 92)  # classes of a model that has one for each of COCO's ids, without and with one for no object
 Length = Annotated[FiniteFloat, Field(ge=0)]
 Id = Annotated[int | str, Field(union_mode="left_to_right")]  # "7" is 7
 
@@ -36,6 +37,7 @@ class Annotation(BaseModel):
 class Category(BaseModel):
     id: int
     name: str = ""
+    supercategory: str | None = None
 
 
 class Coco(BaseModel):
@@ -80,14 +82,21 @@ def read_coco(path: Path, samples: Sequence[Sample], count: int | None) -> Label
 
 def _numbers(path: Path, coco: Coco, count: int | None) -> tuple[dict[int, int], tuple[str, ...]]:
     names = {category.id: category.name for category in coco.categories}
+    used = {each.category_id for each in coco.annotations}
     if file := names_file(path):
-        used = {each.category_id for each in coco.annotations}
         numbers = listed_numbers(file, [names[each] for each in sorted(used)], count)
         return {each: numbers[names[each]] for each in used}, ()
+    by_id = {each: each for each in names}, (tr("A category's id is taken as the model's class number."),)
+    if count in COCO_IDS and names.get(1, "person") == "person" and used <= set(range(1, min(COCO_IDS))):
+        return by_id
+    # Roboflow lists the data set itself as category 0, and other tools the background.
+    is_parent = any(category.supercategory == names.get(0, "") for category in coco.categories if category.id)
+    if 0 not in used and (count == len(names) - 1 or (count is None and is_parent)):
+        names.pop(0, None)
     if count is None or count == len(names):
         note = tr("The categories are numbered from 0, in the order of their ids.")
         return {each: number for number, each in enumerate(sorted(names))}, (note,)
     # As DETR does, a model may have a class for each id, used or not. A few categories of many are no such case.
     if min(names) >= 0 and max(names) == count - 1:
-        return {each: each for each in names}, (tr("A category's id is taken as the model's class number."),)
+        return by_id
     raise unknown_order(path, len(names), count)

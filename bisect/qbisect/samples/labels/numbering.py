@@ -1,5 +1,6 @@
 """From the names of classes to their places in the model's output."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,16 +20,17 @@ def listed_numbers(file: Path, names: Sequence[str], count: int | None) -> dict[
     known = [line.strip() for line in read_text(file).splitlines() if line.strip()]
     if count not in (None, len(known)):
         raise InputError(f"{file}: it names {len(known)} classes, and the model has {count}. Give one name a line.")
-    if unknown := [name for name in dict.fromkeys(names) if known.count(name) != 1]:
+    counts = Counter(known)
+    if unknown := [name for name in dict.fromkeys(names) if counts[name] != 1]:
         raise InputError(f"{file}: it must name each of the classes {listing(unknown)} once. Correct it.")
-    return {name: known.index(name) for name in set(names)}
+    return {name: number for number, name in enumerate(known)}
 
 
-def check_number(where: object, number: int, count: int | None) -> int:
-    if number < 0 or (count and number >= count):
+def check_number(where: object, number: float, count: int | None) -> int:
+    if number < 0 or number % 1 or (count and number >= count):
         most = f" to {count - 1}" if count else " up"
-        raise InputError(f"{where}: there is no class {number}. Number the classes as the model does, from 0{most}.")
-    return number
+        raise InputError(f"{where}: there is no class {number:g}. Number the classes as the model does, from 0{most}.")
+    return int(number)
 
 
 def unknown_order(source: Path, found: int, count: int | None) -> InputError:

@@ -1,6 +1,7 @@
 """True labels, and how they find their samples."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,9 @@ from qbisect.errors import InputError, listing
 from qbisect.samples.records import Sample
 
 T = TypeVar("T")
-_SUFFIXES = re.compile(r"(\.(jpe?g|png|bmp))?(\.[a-z]\w*)?$")  # a.jpg, a.npy and a.jpg.bin are one sample
+_SUFFIXES = re.compile(
+    r"(\.(jpe?g|png|bmp|webp|tiff?|p[pg]m))?(\.[a-z]\w*)?$"
+)  # a.jpg, a.npy and a.jpg.bin are one sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,19 +37,15 @@ class Labels(Generic[T]):
 
 def by_name(source: Path, entries: Iterable[tuple[str, T]], samples: Sequence[Sample]) -> list[T | None]:
     """The entry with each sample's file name, whatever its suffix. Among several, the folders decide."""
-    by_stem = defaultdict(list)
+    fitting: dict[tuple[str, ...], list[tuple[str, T]]] = defaultdict(list)
     for name, value in entries:
-        parts = name_parts(name)
-        by_stem[parts[0]].append((parts, name, value))
+        for ending in _endings(name):
+            if len(found := fitting[ending]) < 2 and not (found and found[0][1] == value):
+                found.append((name, value))
     values: list[T | None] = []
     for sample in samples:
-        own = name_parts(str(sample.path or sample.name))
-        by_likeness = defaultdict(list)
-        for parts, name, value in by_stem[own[0]]:
-            same = [one == other for one, other in zip(own, parts, strict=False)]
-            by_likeness[[*same, False].index(False)].append((name, value))
-        best = by_likeness[max(by_likeness, default=0)]
-        if any(value != best[0][1] for _, value in best):
+        best = next((fitting[ending] for ending in _endings(str(sample.path or sample.name)) if ending in fitting), [])
+        if len(best) > 1:
             raise InputError(
                 f"{source}: {listing(name for name, _ in best)} all fit the sample {sample.name}. "
                 "Keep one label for it, or give the files different names."
@@ -55,6 +54,14 @@ def by_name(source: Path, entries: Iterable[tuple[str, T]], samples: Sequence[Sa
     return values
 
 
+def _endings(name: str) -> list[tuple[str, ...]]:
+    """The longest first."""
+    parts = tuple(name_parts(name))
+    return [parts[:length] for length in range(len(parts), 0, -1)]
+
+
 def name_parts(name: str) -> list[str]:
     """The file's name without its suffix, then its folders, innermost first."""
-    return _SUFFIXES.sub("", name.strip().lower().replace("\\", "/"), count=1).split("/")[::-1]
+    return _SUFFIXES.sub("", unicodedata.normalize("NFC", name).strip().lower().replace("\\", "/"), count=1).split("/")[
+        ::-1
+    ]
