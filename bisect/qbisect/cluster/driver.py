@@ -68,7 +68,7 @@ def _join(code: str) -> Path:
     os.environ.update(DRIVER_ENVIRONMENT)  # before Ray is imported, which the submitter never does
     import ray
 
-    from qbisect_workers.pool.actors import session_folder
+    from qbisect_workers.pool.actor import session_folder
 
     ray.init("auto", runtime_env={"py_modules": [code]}, log_to_driver=False, logging_level=logging.WARNING)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `stop` clears the nodes

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -14,6 +15,7 @@ from qbisect.job.options import Job
 from qbisect.model.graphs import Topology
 from qbisect.model.pair import input_specs, output_names
 from qbisect.samples import InputSpec, SampleSet, find_samples
+from qbisect.samples.decoders import find_decoder, find_sequences, with_decoder
 from qbisect.samples.masks import masked_inputs
 from qbisect.samples.split import Split, split_samples
 from qbisect.samples.states import find_states
@@ -27,12 +29,15 @@ def open_samples(
     """The split, and the set that labels are for. `shaped` has the same inputs and outputs, with inferred shapes."""
     specs, shapes = input_specs(shaped), map(Topology(shaped.graph).shape, output_names(shaped))
     states = find_states(job.state, specs, list(zip(output_names(float_model), shapes, strict=True)))
+    decoder = None if job.state or states else find_decoder(specs, output_names(float_model))
+    reading = job.model_copy(update={"labels": job.labels and job.located(job.labels)})
     converting = config if job.hb_config or not job.samples else None
 
     def find(path: Path) -> SampleSet:
         if converting:
-            return hb_inputs.given_samples(job.located(path), converting, specs, job)
-        return find_steps(lambda wanted: find_samples(job.located(path), wanted, job), specs, states)
+            return hb_inputs.given_samples(job.located(path), converting, specs, reading)
+        read = partial(find_samples, job.located(path), options=reading)
+        return find_sequences(read, specs, decoder) if decoder else find_steps(read, specs, states)
 
     def fed(found: SampleSet) -> SampleSet:
         return with_states(hb_inputs.converted(found, converting, specs) if converting else found, states, float_model)
@@ -45,6 +50,8 @@ def open_samples(
             f"{job.samples}: each file in a folder is one sample, even if it holds a batch, and {split.given} are too "
             "few. Give more files. A stack of samples is given alone, by its own path."
         )
+    if decoder:
+        split = with_decoder(split, decoder, float_model, catalog)
     if split.mask:
         split = replace(split, masked=masked_inputs(shaped.graph, split.mask))
     return split, holdout or samples

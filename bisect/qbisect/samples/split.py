@@ -17,6 +17,7 @@ from qbisect.samples.scenes import Sketch, find_scenes, sketch
 from qbisect.samples.states import State
 from qbisect.wording import tr
 from qbisect_workers.tasks.blobs import Catalog, digest, pack
+from qbisect_workers.tasks.decoders import Decoder
 from qbisect_workers.tasks.streams import Stream
 
 HOLD_OUT_EVERY = 4
@@ -43,6 +44,8 @@ class Split:
     mask: str | None  # the input that tells the padding
     stream: Stream | None
     masked: tuple[str, ...] = ()  # the inputs that the mask may be for
+    decoder: Decoder | None = None
+    steps: tuple[str, ...] = ()  # of a decoder: one token after a full cache. They calibrate, and are timed.
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -55,6 +58,17 @@ class Split:
     @property
     def held_scenes(self) -> int:
         return len({self.scenes[key] for key in self.holdout})
+
+    @property
+    def calibration(self) -> tuple[str, ...]:
+        """All that ranges and weights may be fitted to, in the order given."""
+        usable = {*self.search, *self.others}
+        return (*(key for key in self.samples if key in usable), *self.steps)
+
+    @property
+    def feedback(self) -> tuple[tuple[int, str], ...]:
+        """The index of each output that is a state or a cache, and the input that it becomes."""
+        return fed.feedback if (fed := self.stream or self.decoder) else ()
 
     def given_name(self, key: str) -> str | int:
         """As the user's function gets it: a file's name, or the index in an array or an iterable."""
