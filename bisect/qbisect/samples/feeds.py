@@ -11,7 +11,7 @@ from qbisect.job import limits
 from qbisect.job.sample_options import SampleOptions
 from qbisect.samples.arrays import Stored, check_sample_size, npz_members, open_npy, read_pb, read_raw
 from qbisect.samples.fitting import fit
-from qbisect.samples.images import holds_image, read_image
+from qbisect.samples.images import is_image, read_image
 from qbisect.samples.names import format_of, keys_for
 from qbisect.samples.records import InputSpec, Sample
 
@@ -108,8 +108,7 @@ def _read_files(files: Sequence[Path], inputs: Sequence[InputSpec], options: Sam
 
 
 def _read_file(path: Path, spec: InputSpec, options: SampleOptions) -> np.ndarray:
-    kind = format_of(path)
-    match "picture" if kind == "raw" and holds_image(path) else kind:
+    match "picture" if is_image(path) else format_of(path):
         case "picture":
             return fit(read_image(path, spec, options), spec, options.model_copy(update={"layout": "nhwc"}), path)
         case "raw":

@@ -11,7 +11,7 @@ from PIL import Image, ImageFile, ImageOps
 from qbisect.errors import InputError
 from qbisect.job.sample_options import SampleOptions
 from qbisect.samples.arrays import check_sample_size, reading
-from qbisect.samples.names import image_formats
+from qbisect.samples.names import format_of, image_formats
 from qbisect.samples.records import InputSpec
 
 LETTERBOX_GRAY = "#727272"  # 114, which the YOLO family pads with
@@ -44,8 +44,10 @@ def read_image(path: Path, spec: InputSpec, options: SampleOptions) -> np.ndarra
     return pixels[..., ::-1] if color == "bgr" else pixels
 
 
-def holds_image(path: Path) -> bool:
-    """Whatever its suffix. Only for formats with a header that raw numbers do not have by chance."""
+def is_image(path: Path) -> bool:
+    """By its suffix, or else by a header that raw numbers do not have by chance."""
+    if format_of(path) != "raw":
+        return path.suffix.lower() in image_formats()
     with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path, formats=("JPEG", "PNG", "WEBP")):
         return True
     return False
