@@ -217,7 +217,7 @@ def test_false_boxes_are_no_evidence_where_the_float_model_finds_nothing():
     metric, _ = fitted([V5])
     tally, none = metric.tally(batched([V5 * (np.arange(12) != 4)]), batched([V5])), np.zeros((1, 1))
     with pytest.raises(InputError, match="the float model finds nothing"):
-        metric.check_rows(Rows(none, none, none, tally[None], np.ones(1)))
+        metric.check_rows(Rows((), none, none, none, none, tally[None], none, none, none))
 
 
 def test_an_end_to_end_model_is_judged_on_the_boxes_that_it_picks(tmp_path):

@@ -111,7 +111,7 @@ def test_the_users_own_metric_sets_the_goal_and_an_edit_to_it_counts(tmp_path, m
     assert (result["verdict"], [override["node"] for override in result["overrides"]]) == ("fixed", ["layer_2"])
     (tmp_path / "mine.py").write_text(source % 5)
     assert run_inline(**quants.options(metric="mine:near", goal=0.95))["verdict"] == "healthy"
-    with pytest.raises(InputError, match=r"The metric far failed.*two lists of arrays"):
+    with pytest.raises(InputError, match=r"has no function far"):
         run_inline(**quants.options(metric="mine:far"))
 
 
@@ -126,4 +126,4 @@ def test_a_task_metric_with_nothing_to_find_is_refused(tmp_path):
 def test_a_score_exactly_at_a_goal_meets_it(samples):
     tally, none = np.zeros((samples, 2)), np.zeros((samples, 1))
     tally[0] = 49, 50
-    assert metric_named("top1").score(Rows(none, none, none, tally, np.ones(1))) == 0.98
+    assert metric_named("top1").score(Rows((), np.ones(1), none, none, none, tally, none, none[:, 0] > 0, none)) == 0.98

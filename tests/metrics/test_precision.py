@@ -45,7 +45,7 @@ def by_pycocotools(scenes):
 def test_map_is_that_of_pycocotools(seed):
     random = np.random.default_rng(seed)
     scenes = [scene(random) for _ in range(4 + 6 * seed)]
-    by_iou = average_precisions(rankings(*zip(*scenes, strict=True)), np.ones(len(scenes)))
+    by_iou = average_precisions(rankings(*zip(*scenes, strict=True)), np.ones((1, len(scenes))))[0]
     assert [by_iou.mean(), by_iou[0], by_iou[5]] == pytest.approx(by_pycocotools(scenes), abs=1e-9)
     assert 0.05 < by_iou.mean() < 0.95
 
@@ -53,5 +53,5 @@ def test_map_is_that_of_pycocotools(seed):
 def test_a_draw_scores_as_the_images_drawn():
     random = np.random.default_rng(0)
     scenes = [scene(random) for _ in range(12)]
-    drawn = average_precisions(rankings(*zip(*scenes, strict=True)), np.tile([2, 0], 6))
+    drawn = average_precisions(rankings(*zip(*scenes, strict=True)), np.tile([2, 0], (1, 6)))
     assert drawn.mean() == pytest.approx(by_pycocotools(scenes[::2])[0], abs=1e-9)

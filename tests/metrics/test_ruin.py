@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from qbisect.evaluate.intervals import resampled
+from qbisect.job.functions import UserFunction
 from qbisect.metrics import metric_named
 from qbisect.metrics.custom import Custom
 from qbisect.metrics.examples import Examples
@@ -30,7 +31,7 @@ def test_one_value_that_is_not_finite_among_many_samples_ruins_the_score(name, v
 
 
 def test_the_users_own_metric_scores_the_ruined_samples_alone():
-    metric = Custom("near", "def near(reference, outputs):\n    return -abs(reference[1] - outputs[1]).max()\n")
+    metric = Custom(UserFunction("--metric", lambda reference, outputs: -abs(reference[1] - outputs[1]).max()))
     assert metric.score(one_bad_sample(metric, np.nan)) == pytest.approx(-1e-3)
 
 

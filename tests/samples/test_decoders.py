@@ -1,6 +1,5 @@
 """A decoder gets its own KV cache back, from samples that hold only tokens."""
 
-
 import numpy as np
 import pytest
 from onnx import TensorProto, helper

@@ -1,13 +1,14 @@
 """A quantized model on the workers, with its samples and its metric: what the search asks its questions of."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import onnx
 
 from qbisect.evaluate.executor import CachedExecutor
+from qbisect.evaluate.intervals import draws
 from qbisect.evaluate.sequences import PaddingTraces, sequence_axes
 from qbisect.evaluate.shares import Average, mean_share
 from qbisect.evaluate.usefulness import Usefulness, copies_of_inputs
@@ -24,6 +25,7 @@ from qbisect_workers.graph.weights import Stored, lean
 from qbisect_workers.tasks.blobs import Catalog, pack
 from qbisect_workers.tasks.padding import Padding
 from qbisect_workers.tasks.probes import Probe, Scoring, Simulated, Whole
+from qbisect_workers.tasks.probes import Scorer as RowMaker
 from qbisect_workers.tasks.surveys import Channels, Extremes
 from qbisect_workers.tasks.worker import Subject
 
@@ -54,7 +56,7 @@ class Evaluator:
         masked, some = self.samples.masked, spaced(self.samples.search, SURVEYED)
         traces = self.executor.perform([PaddingTraces(self.subject, sample, mask, masked) for sample in some])
         axes = tuple(sequence_axes(traces, index) for index in range(len(self.quant.graph.graph.output)))
-        return Padding(mask, axes, self.metric.by_item) if any(axes) else Padding()
+        return Padding(mask, axes, "embedding" in (self.metric.task, self.metric.tells)) if any(axes) else Padding()
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -68,7 +70,7 @@ class Evaluator:
         for index, axes in enumerate(self.padding.axes):
             open_axes |= {(index, at) for axis in axes for at in (axis, axis - len(shapes[index]))}
         parts = find_parts(names, surveys, open_axes)
-        return Scorer(self.metric, self._useful(parts) if self.metric.useful_only else parts)
+        return Scorer(self.metric, self._useful(parts))
 
     @property
     def notes(self) -> list[str]:
@@ -81,7 +83,7 @@ class Evaluator:
                 lower=-10 * np.log10(part.useful),
             )
             for part in self.scorer.parts
-            if part.useful < 1
+            if part.useful < 1 and self.metric.useful_only
         ]
         if self.padding.mask:
             notes.append(tr("Padding, where {mask} is 0, does not count in any score.", mask=self.padding.mask))
@@ -90,6 +92,17 @@ class Evaluator:
     @cached_property
     def int8(self) -> Rows:
         return self.rows([self.simulated(Recipe())])[0]
+
+    def on(self, quant: QuantModel) -> "Evaluator":
+        """For a changed model with the same float outputs."""
+        return self if quant is self.quant else self._keeping(replace(self, quant=quant), "padding", "scorer")
+
+    def with_samples(self, samples: Split) -> "Evaluator":
+        return self._keeping(replace(self, samples=samples), "padding", "scorer", "subject")
+
+    def draws(self, samples: Sequence[str]) -> np.ndarray:
+        """A bootstrap of these samples, in which near copies count as one."""
+        return draws(len(samples), scenes=[self.samples.scenes[sample] for sample in samples])
 
     def simulated(self, recipe: Recipe) -> Probe:
         return Simulated(self.quant.edits(recipe))
@@ -100,6 +113,9 @@ class Evaluator:
         shown = model if set(outputs) == set(output_names(model)) else showing(model, outputs)
         return Whole(self.catalog.add(shown.SerializeToString()), outputs, as_written=as_written)
 
+    def scoring(self, scorer: RowMaker, reference: Probe, beside: Probe | None = None) -> Scoring:
+        return Scoring(self.subject, scorer, reference, beside, self.padding, self.samples.stream)
+
     def rows(
         self,
         probes: Sequence[Probe],
@@ -108,7 +124,7 @@ class Evaluator:
         beside: Probe | None = None,
     ) -> list[Rows]:
         """Each probe's statistics, by default on the search's samples. Its overlap is with the error of `beside`."""
-        scoring = Scoring(self.subject, self.scorer, reference, beside, self.padding, self.samples.stream)
+        scoring = self.scoring(self.scorer, reference, beside)
         tables = self.executor.measure(scoring, probes, samples or self.samples.search)
         return [self.scorer.rows(table) for table in tables]
 
@@ -138,9 +154,13 @@ class Evaluator:
         lows, highs = np.stack([survey["extremes"] for survey in surveys]).T
         return {name: (low.min().item(), high.max().item()) for name, low, high in zip(names, lows, highs, strict=True)}
 
+    def _keeping(self, other: "Evaluator", *names: str) -> "Evaluator":
+        vars(other).update({name: getattr(self, name) for name in names})  # where cached_property stores them
+        return other
+
     def _useful(self, parts: tuple[Part, ...]) -> tuple[Part, ...]:
         """A state is meant to last, so what it keeps from step to step is signal."""
-        states = dict(self.samples.stream.feedback if self.samples.stream else ())
+        states = dict(self.samples.feedback)
         inputs = [value.name for value in self.quant.graph.graph.input if value.name not in states.values()]
         some = spaced(list(dict.fromkeys(self.samples.search)), FOR_USEFULNESS)
         task = Usefulness(self.subject, some, self.padding, parts, copies_of_inputs(self.quant, inputs))

@@ -11,20 +11,22 @@ RESAMPLES = 1000
 Z = 1.96
 
 
-def draws(count: int, times: int = RESAMPLES) -> np.ndarray:
-    """For each draw of so many samples, how often it holds each of them."""
-    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), times)
+def draws(count: int, times: int = RESAMPLES, scenes: Sequence[int] | None = None) -> np.ndarray:
+    """For each draw of so many samples, how often it holds each of them. The samples of a scene come together."""
+    places = np.arange(count) if scenes is None else np.unique(scenes, return_inverse=True)[1]
+    count = places.max() + 1
+    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), times)[:, places]
 
 
-def resampled(metric: Metric, models: Sequence[Rows]) -> np.ndarray:
+def resampled(metric: Metric, models: Sequence[Rows], scenes: Sequence[int] | None = None) -> np.ndarray:
     """A bootstrap: a row of scores for each model. Every model gets the same draws, so differences are paired."""
-    counts = draws(len(models[0]))
+    counts = draws(len(models[0]), scenes=scenes)
     return np.array([metric.drawn(rows, counts) for rows in models])
 
 
-def score_interval(metric: Metric, rows: Rows) -> tuple[float, float]:
+def score_interval(metric: Metric, rows: Rows, scenes: Sequence[int] | None = None) -> tuple[float, float]:
     """A bootstrap of cases that all agree has no width, however few they are."""
-    low, high = interval(resampled(metric, [rows]))
+    low, high = interval(resampled(metric, [rows], scenes))
     return min(low, least_share(*counted) if (counted := metric.counted(rows)) else low), high
 
 

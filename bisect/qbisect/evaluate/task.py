@@ -1,8 +1,9 @@
-"""What the model is for: the metric as it reads these outputs, and the true labels of the held-out samples."""
+"""What the model is for: the metric as it reads these outputs, and the truth about the samples."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,24 +11,29 @@ import numpy as np
 
 from qbisect.errors import InputError
 from qbisect.job.options import Job
-from qbisect.metrics.detections import Detections
+from qbisect.metrics.detections import Detections, MeanAp
 from qbisect.metrics.detectors import LAYOUTS, Detector, layout_note, require_detector
-from qbisect.metrics.examples import AXIS_ORDERS, Examples, Size
-from qbisect.metrics.labels import Agreement, class_axes
+from qbisect.metrics.drop.finding import find_reading
+from qbisect.metrics.drop.protocol import HEALTHY_DB
+from qbisect.metrics.examples import AXIS_ORDERS, Examples, Size, as_floats
+from qbisect.metrics.labels import class_axes
 from qbisect.metrics.scoring import Metric
-from qbisect.metrics.truth import BestBoxes, BestClass, TrueBoxes, TrueClasses, Truth
-from qbisect.model.pair import DECIDING_OPS, Pair, reading
+from qbisect.metrics.signal import Cosine, Sqnr
+from qbisect.metrics.truth import BestBoxes, BestClass, Labelled, TrueBoxes, TrueClasses, Truth, UserScore
+from qbisect.model.graphs import MOVING_OPS, Topology, data_inputs
+from qbisect.model.pair import DECIDING_OPS, Pair, output_names, reading
 from qbisect.samples import Sample, SampleSet, arrays
+from qbisect.samples.images import image_size, is_image, letterbox_frame
 from qbisect.samples.labels import Labels, Objects, holds_boxes, read_boxes, read_classes
-from qbisect.samples.names import format_of
-from qbisect.samples.pictures import letterbox_frame, picture_size
 from qbisect.samples.split import Split, spaced
 from qbisect.wording import tr
+from qbisect_workers.graph.subgraphs import varying_tensors
 from qbisect_workers.runtimes.sessions import OrtSession
 from qbisect_workers.tasks.blobs import Catalog, unpack
+from qbisect_workers.tasks.probes import Outputs
 
 T = TypeVar("T")
-EXAMPLES = 4
+LEAST_EXAMPLES, MOST_EXAMPLES, ENOUGH_VALUES = 8, 96, 1 << 20
 CHANCE_MAP = 0.01
 SAME_SHAPE = 0.01  # of the ratio of width to height, which rounding to pixels moves
 
@@ -42,20 +48,60 @@ class Task:
 def open_task(job: Job, metric: Metric, pair: Pair, catalog: Catalog, split: Split, labelled: SampleSet) -> Task:
     """`labelled` are the samples that the held-out ones come from, as they are on disk."""
     _check_layout(job, metric)
-    if not isinstance(metric, Agreement) and not job.labels:
-        return Task(metric)
     examples = _examples(job, pair, catalog, split)
-    metric, notes = metric.fitted(examples) if isinstance(metric, Agreement) else (metric, [])
-    if isinstance(metric, Detections) and _ends_early(pair):
-        notes.append(tr("The boxes are read before the model's own NMS. The nodes after that are not measured."))
+    metric, notes = metric.fitted(examples)
+    truth, told = _truth(job, pair, catalog, split, labelled, examples, notes), metric.tells
+    if not told and isinstance(truth, Labelled):
+        told = "classifier" if isinstance(truth, TrueClasses) else "detector"
+    if not told and job.output_layout:
+        told = "detector" if job.output_layout in LAYOUTS else "segmenter"
+    detector = require_detector(examples, "--output-layout", "Leave it out.") if told == "detector" else None
+    reading = find_reading(examples, told, detector)
+    if reading.task == "detector":
+        notes.append(layout_note(detector or require_detector(examples, "", ""), examples))
+        if _ends_early(pair):
+            notes.append(tr("The boxes are read before the model's own NMS."))
+    steers = job.goal_is_drop and not isinstance(metric, Sqnr | Cosine)
+    metric = replace(metric, reading=reading, steers_by_drop=steers)
+    return Task(metric, truth, tuple(dict.fromkeys([_task_note(reading.task), *notes])))
+
+
+def _task_note(task: str) -> str:
+    notes = {
+        "classifier": tr("The model is read as a classifier. The drop is that of its top-1 accuracy."),
+        "detector": tr("The model is read as a detector. The drop is that of its mAP."),
+        "segmenter": tr("The model is read as a segmenter. The drop is that of its mIoU."),
+        "ctc": tr("The model is read as a CTC model. The drop is that of its right tokens, without the blanks."),
+        "decoder": tr("The model is read as a decoder. The drop is that of its right next tokens."),
+        "embedding": tr("The model is read as an embedding. The drop is that of its matches."),
+    }
+    return notes.get(task) or tr(
+        "The outputs show no known task, so a drop of 1% stands for {level:g} dB in each part of them, and an error of "
+        "a tenth at most in each channel and in nine samples of ten. Name the task with --metric, or give --evaluate.",
+        level=HEALTHY_DB,
+    )
+
+
+def _truth(
+    job: Job, pair: Pair, catalog: Catalog, split: Split, labelled: SampleSet, examples: Examples, notes: list[str]
+) -> Truth | None:
+    """Adds to the notes."""
+    if job.evaluate:
+        return UserScore(job.evaluate, _known_by_name(job, split), tuple(range(len(examples.shapes))))
     if not job.labels:
-        return Task(metric, None, tuple(notes))
+        return None
     if any(len({shape[0] for shape in shapes if shape[1:]}) > 1 for shapes in split.shapes.values()):
         raise InputError(f"--labels {job.labels}: some samples are batches. Give one item in each sample.")
-    held = _HeldOut(job, job.located(job.labels), pair, catalog, split, labelled)
-    with arrays.reading(held.path):
-        truth, more = held.boxes(examples) if holds_boxes(held.path, labelled.samples) else held.classes(examples)
-    return Task(metric, truth, tuple(dict.fromkeys([*notes, *more])))
+    reader = _LabelReader(job, job.located(job.labels), pair, catalog, split, labelled)
+    with arrays.reading(reader.path):
+        truth, more = (reader.boxes if holds_boxes(reader.path, labelled.samples) else reader.classes)(examples)
+    notes += more
+    return truth
+
+
+def _known_by_name(job: Job, split: Split) -> tuple[str, ...]:
+    """With --holdout, the truth is for those samples alone, as the others may have the same names."""
+    return split.holdout if job.holdout else tuple(dict.fromkeys((*split.search, *split.others, *split.holdout)))
 
 
 def _check_layout(job: Job, metric: Metric) -> None:
@@ -64,10 +110,12 @@ def _check_layout(job: Job, metric: Metric) -> None:
         raise InputError(
             f"--output-layout {layout}: there is no such layout. Give one of {', '.join((*LAYOUTS, *AXIS_ORDERS))}."
         )
-    reads_boxes, reads_axes = isinstance(metric, Detections) or job.labels, metric.name in ("mask", "top1")
-    if layout and not (reads_boxes if layout in LAYOUTS else reads_axes):
-        users = "--metric detections or --labels" if layout in LAYOUTS else "--metric mask or top1"
-        raise InputError(f"--output-layout {layout} is for {users}. Give that too, or leave the option out.")
+    fitting = ("detector",) if layout in LAYOUTS else ("classifier", "segmenter")
+    if layout and metric.tells not in (None, *fitting):
+        users = "--metric detections or map" if layout in LAYOUTS else "--metric mask or top1"
+        raise InputError(
+            f"--output-layout {layout} is for {users}, or auto. Give one of them, or leave the option out."
+        )
 
 
 def _ends_early(pair: Pair) -> bool:
@@ -78,14 +126,51 @@ def _ends_early(pair: Pair) -> bool:
 
 
 def _examples(job: Job, pair: Pair, catalog: Catalog, split: Split) -> Examples:
-    feeds = [unpack(catalog.read(key)) for key in spaced(split.search, EXAMPLES)]
+    """Small outputs take many samples to show their task, and large ones few."""
+    keys = spaced(list(dict.fromkeys((*split.search, *split.others))), MOST_EXAMPLES)
+    first, outputs, values = unpack(catalog.read(keys[0])), list[Outputs](), 0
     with reading(pair.float_path):
         session = OrtSession(pair.float_model)
-        outputs = [list(session.run(feed).values()) for feed in feeds]
-    shapes = [[output.shape for output in each] for each in outputs]
-    alike = [each for each, shape in zip(outputs, shapes, strict=True) if shape == shapes[0]]
-    finite = [each for each in alike if all(np.isfinite(output).all() for output in each)]
-    return Examples(finite or alike, _input_size(pair, feeds[0]), job.output_layout)
+        for key in dict.fromkeys((*spaced(keys, LEAST_EXAMPLES), *keys)):
+            feed = unpack(catalog.read(key))
+            outputs.append(_unpadded(as_floats([*session.run(feed).values()]), feed, split.mask))
+            values += sum(output.size for output in outputs[-1])
+            if len(outputs) >= LEAST_EXAMPLES and values > ENOUGH_VALUES:
+                break
+    finite = [each for each in outputs if all(np.isfinite(output).all() for output in each)]
+    topology, names = Topology(pair.float_model.graph), output_names(pair.float_model)
+    varying = varying_tensors(pair.float_model.graph)
+    return Examples(
+        finite or outputs,
+        _input_size(pair, first),
+        job.output_layout,
+        names,
+        [_last_ops(topology, varying, name) for name in names],
+        takes_tokens=any(array.dtype in (np.int32, np.int64) and array.ndim == 2 for array in first.values()),
+        states=frozenset(index for index, _ in split.feedback),
+    )
+
+
+def _unpadded(outputs: Outputs, feed: dict[str, np.ndarray], mask: str | None) -> Outputs:
+    """Of a batch, the first sequence. The scores find the axes more carefully, later."""
+    if mask is None:
+        return outputs
+    real = feed[mask] != 0
+    return [out[:1, real[0]] if out.ndim > 2 and out.shape[:2] == real.shape else out for out in outputs]
+
+
+def _last_ops(topology: Topology, varying: Collection[str], output: str) -> frozenset[str]:
+    """The ops that make an output, through those that only move, add or multiply values."""
+    ops, names = set(), [output]
+    for name in names:
+        if node := topology.producers.get(name):
+            moves = node.op_type in MOVING_OPS or node.op_type == "Cast"
+            if not moves:
+                ops.add(node.op_type)
+            if moves or node.op_type in ("Add", "Mul"):
+                read = data_inputs(node) if moves else node.input
+                names += [each for each in read if each in varying and each not in names]
+    return frozenset(ops)
 
 
 def _input_size(pair: Pair, feed: dict[str, np.ndarray]) -> Size | None:
@@ -98,7 +183,7 @@ def _input_size(pair: Pair, feed: dict[str, np.ndarray]) -> Size | None:
 
 
 @dataclass(frozen=True, eq=False)
-class _HeldOut:
+class _LabelReader:
     job: Job
     path: Path  # of the labels
     pair: Pair
@@ -106,15 +191,15 @@ class _HeldOut:
     split: Split
     labelled: SampleSet
 
-    @property
-    def places(self) -> list[int]:
-        """Of each held-out sample, among the labelled ones."""
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """Of each sample that may have a label, among the labelled ones."""
         by_name = {sample.name: place for place, sample in enumerate(self.labelled.samples)}
-        return [by_name[self.split.names[key]] for key in self.split.holdout]
+        return {key: by_name[self.split.names[key]] for key in _known_by_name(self.job, self.split)}
 
     @property
     def samples(self) -> list[Sample]:
-        return [self.labelled.samples[place] for place in self.places]
+        return [self.labelled.samples[place] for place in self.places.values()]
 
     def classes(self, examples: Examples) -> tuple[Truth, list[str]]:
         shapes = examples.shapes
@@ -126,11 +211,11 @@ class _HeldOut:
             )
         count = math.prod(shapes[vectors[0]])
         labels = read_classes(self.path, self.labelled.samples, count)
-        keys, _, classes, notes = self._known(Labels([labels.values[place] for place in self.places], labels.notes))
-        return TrueClasses(keys, BestClass(vectors[0]), 1 / count, classes), notes
+        classes, notes = self._known(Labels([labels.values[place] for place in self.places.values()], labels.notes))
+        return TrueClasses(BestClass(vectors[0]), 1 / count, classes), notes
 
     def boxes(self, examples: Examples) -> tuple[Truth, list[str]]:
-        if _ends_early(self.pair) and self.job.metric != Detections.name:
+        if _ends_early(self.pair) and self.job.metric not in (Detections.name, MeanAp.name):
             raise InputError(
                 f"{self.path}: this model picks its boxes itself, and --metric {self.job.metric} does not look at "
                 "the boxes that it picks. Pass --metric detections."
@@ -138,38 +223,30 @@ class _HeldOut:
         detector = require_detector(examples, f"--labels {self.path}", "Give class labels, or leave --labels out.")
         if not examples.size or any(len(shape) > 2 and shape[0] > 1 for shape in examples.shapes):
             raise InputError(f"{self.path}: boxes need a model that takes one image. Export it with a batch of 1.")
-        keys, samples, objects, notes = self._known(
-            read_boxes(self.path, self.samples, detector.classes, detector.extra)
-        )
-        if all(each.crowds.all() for each in objects):
+        objects, notes = self._known(read_boxes(self.path, self.samples, detector.classes, detector.extra))
+        if all(objects[key].crowds.all() for key in self.split.holdout if key in objects):
             raise InputError(f"{self.path}: the held-out samples have no object in it. Give some with --holdout.")
-        frames = [self._frame(detector, *each) for each in zip(keys, samples, objects, strict=True)]
-        truth = TrueBoxes(keys, BestBoxes(detector), CHANCE_MAP, objects, frames)
-        return truth, [layout_note(detector, examples), *notes]
+        frames = {key: self._frame(detector, key, each) for key, each in objects.items()}
+        return TrueBoxes(BestBoxes(detector), CHANCE_MAP, objects, frames), notes
 
-    def _known(self, labels: Labels[T]) -> tuple[tuple[str, ...], Sequence[Sample], Sequence[T], list[str]]:
-        """The held-out samples that have a label."""
-        known = [
-            each for each in zip(self.split.holdout, self.samples, labels.values, strict=True) if each[2] is not None
-        ]
-        if not known:
+    def _known(self, labels: Labels[T]) -> tuple[dict[str, T], list[str]]:
+        """The samples that have a label, and notes."""
+        known = {key: value for key, value in zip(self.places, labels.values, strict=True) if value is not None}
+        lacking = [key for key in self.split.holdout if key not in known]
+        if len(lacking) == len(self.split.holdout):
             raise InputError(
-                f"{self.path}: it has no label for the held-out samples, such as {self.samples[0].name}. "
+                f"{self.path}: it has no label for the held-out samples, such as {self.split.names[lacking[0]]}. "
                 "Labels find their samples by file name, without the suffix. Give the labels of these samples."
             )
-        notes = list(labels.notes)
-        if lacking := len(labels.values) - len(known):
-            notes.append(
-                tr("{count} held-out samples have no label, so the true scores leave them out.", count=lacking)
-            )
-        keys, samples, values = zip(*known, strict=True)
-        return keys, samples, values, notes
+        note = tr("{count} held-out samples have no label, so the true scores leave them out.", count=len(lacking))
+        return known, [*labels.notes, note] if lacking else [*labels.notes]
 
-    def _frame(self, detector: Detector, key: str, sample: Sample, objects: Objects) -> np.ndarray:
+    def _frame(self, detector: Detector, key: str, objects: Objects) -> np.ndarray:
         """Where the labelled image lies in the model's input, in the unit of the detector's boxes."""
+        sample = self.labelled.samples[self.places[key]]
         size = _input_size(self.pair, unpack(self.catalog.read(key)))
         assert size
-        shown = picture_size(sample.path) if sample.path and format_of(sample.path) == "picture" else None
+        shown = image_size(sample.path) if sample.path and is_image(sample.path) else None
         image, resize = objects.size or shown, self.job.resize
         if shown and image and shown != size and not _same_shape(shown, image):
             raise InputError(

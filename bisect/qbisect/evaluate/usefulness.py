@@ -26,7 +26,6 @@ class Usefulness:
     padding: Padding
     parts: tuple[Part, ...]  # in the order of their outputs
     copies: tuple[tuple[str, ...], ...]  # for each output, the tensors that may pass through to it
-    needs_toolchain = False
 
     @property
     def blobs(self) -> tuple[str, ...]:

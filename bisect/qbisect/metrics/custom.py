@@ -1,72 +1,68 @@
 """The user's own metric: `function(reference, outputs)` scores one sample from two lists of arrays."""
 
-import importlib.util
 import math
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qbisect.errors import InputError
+from qbisect.job.functions import UserFunction
+from qbisect.metrics.drop.protocol import Drops
+from qbisect.metrics.examples import Examples
 from qbisect.metrics.scoring import Metric, Rows
+from qbisect.wording import tr
 from qbisect_workers.tasks.probes import Outputs
 
-
-def source_file(name: str) -> Path:
-    """The file of `module:function`. The module is a .py file's path, in the current folder, or installed."""
-    module = name.rpartition(":")[0]
-    local = Path(module if module.lower().endswith(".py") else module.replace(".", "/") + ".py")
-    if local.is_file():
-        return local
-    try:
-        spec = importlib.util.find_spec(module)
-    except (ImportError, ValueError):
-        spec = None
-    if spec is None or not str(spec.origin).endswith(".py"):
-        raise InputError(f"--metric {name}: there is no Python file {local}. Run from its folder, or give its path.")
-    return Path(str(spec.origin))
+TRIED = 4  # samples on which the direction is found
 
 
 @dataclass(frozen=True)
 class Custom(Metric):
-    """It travels as source text: workers need no copy of the file, and an edit to it reuses no measurement."""
-
     name = "custom"
-    function: str
-    source: str
+    function: UserFunction
+    is_share: bool = False  # the float model scores 1, so what is missing to 1 is a drop
 
-    @staticmethod
-    def load(name: str) -> "Custom":
-        return Custom(name.rpartition(":")[2], importlib.util.decode_source(source_file(name).read_bytes()))
-
-    def check(self, reference: Outputs) -> None:
-        self.tally(reference, reference)
+    def fitted(self, examples: Examples) -> tuple[Metric, list[str]]:
+        """The float model against itself has the best score there is, and so tells the direction."""
+        tried = examples.outputs[:TRIED]
+        best = np.mean([self._value(outputs, outputs) for outputs in tried])
+        if np.mean([self._value(outputs, spoilt(outputs)) for outputs in tried]) <= best:
+            return replace(self, is_share=math.isclose(best, 1, abs_tol=1e-4)), []
+        return replace(self, sign=-1), [tr("For the metric {name}, lower is better.", name=self.function.name)]
 
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
-        try:
-            # Copies, as the reference is cached.
-            value = float(_compiled(self)([array.copy() for array in reference], [array.copy() for array in outputs]))
-        except Exception as error:
-            raise InputError(
-                f"The metric {self.function} failed: {error!r}. It must take (reference, outputs), "
-                "two lists of arrays, and return one number."
-            ) from None
-        if not math.isfinite(value):
-            raise InputError(
-                f"The metric {self.function} returned {value}. Return a finite number, for equal outputs too."
-            )
-        return [value]
+        return [self._value(reference, outputs)]
 
     def scores(self, rows: Rows) -> np.ndarray:
-        return rows.tally[:, 0] / rows.pooling
+        return self.sign * rows.tally[:, 0] / rows.pooling
+
+    def score_drops(self, rows: Rows, counts: np.ndarray) -> Drops:
+        label = tr("the metric {name}", name=self.function.name)
+        return {label: 1 - self.drawn(rows, counts)} if self.is_share else {}
+
+    def _value(self, reference: Outputs, outputs: Outputs) -> float:
+        # Copies, as the reference is cached.
+        return number_from(self.function, [array.copy() for array in reference], [array.copy() for array in outputs])
 
 
-@cache
-def _compiled(metric: Custom) -> Callable[[Outputs, Outputs], float]:
-    module = sys.modules["qbisect_user_metric"] = ModuleType("qbisect_user_metric")
-    exec(compile(metric.source, "<metric>", "exec"), vars(module))
-    return getattr(module, metric.function)
+def number_from(function: UserFunction, *arguments: object) -> float:
+    returned = function(*arguments)
+    try:
+        value = float(returned.item() if isinstance(returned, np.ndarray) else returned)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{function.option} {function.name} returned a {type(returned).__name__}. Return one number."
+        ) from None
+    if not math.isfinite(value):
+        raise InputError(
+            f"{function.option} {function.name} returned {value}. Return a finite number, for equal outputs too."
+        )
+    return value
+
+
+def spoilt(outputs: Outputs) -> Outputs:
+    """The values of each output in other places, and shrunk at random. Probabilities stay in 0..1."""
+    rng = np.random.default_rng(0)
+    mixed = (rng.permutation(each.ravel()).reshape(each.shape) * rng.random(each.shape) for each in outputs)
+    return [np.asarray(values).astype(each.dtype) for values, each in zip(mixed, outputs, strict=True)]

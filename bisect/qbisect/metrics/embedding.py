@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qbisect.metrics.drop.vectors import directions, unit
 from qbisect.metrics.scoring import Rows
 from qbisect.metrics.signal import Cosine
 from qbisect_workers.tasks.probes import Outputs
 
 WIDTH = 1024  # of a vector in a row; a wider one is folded, which keeps its distances roughly
+NEIGHBOURS = 1000  # samples among which a nearest one is sought, so that the time grows linearly
 TIE = 0.25  # of the way from a sample's nearest neighbour to its average one
 
 
@@ -19,10 +21,10 @@ class Embedding(Cosine):
     """
 
     name, healthy, broken = "embedding", 0.99, 0.9
-    by_item = True
+    tells = "embedding"
 
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
-        expected, got = ([_unit(_pooled(array)) for array in arrays] for arrays in (reference, outputs))
+        expected, got = ([directions(array) for array in arrays] for arrays in (reference, outputs))
         cosines = (
             np.where(one.any(axis=1), (one * other).sum(axis=1), ~other.any(axis=1)).mean()
             for one, other in zip(expected, got, strict=True)
@@ -41,26 +43,19 @@ class Embedding(Cosine):
         return rows.tally[:, 1].sum(), len(rows)
 
 
-def _pooled(output: np.ndarray) -> np.ndarray:
-    """A row for each item of a batch: the mean over a sequence's tokens, or over an image's pixels."""
-    axes = (1,) if output.ndim == 3 else tuple(range(2, output.ndim))
-    return np.atleast_2d(output.sum(axis=axes, dtype=float) if output.size else 0.0)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    norms = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return vectors / np.where(norms, norms, 1)
-
-
 def _folded(vector: np.ndarray) -> np.ndarray:
     signs = np.random.default_rng(0).choice([-1, 1], len(vector))
-    return _unit(np.bincount(np.arange(len(vector)) % WIDTH, vector * signs, WIDTH))
+    return unit(np.bincount(np.arange(len(vector)) % WIDTH, vector * signs, WIDTH))
 
 
 def _keeps_neighbour(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
     """For each sample, whether its nearest among the others is the float model's, or nearly tied with that one."""
-    kept = np.ones(len(expected))
-    for index in range(len(expected)) if len(expected) > 1 else ():
-        true, seen = (np.delete(vectors @ vectors[index], index) for vectors in (expected, got))
-        kept[index] = true.max() - true[seen.argmax()] <= TIE * abs(true.max() - true.mean())
-    return kept
+    kept = []
+    for block in np.array_split(np.arange(len(expected)), -(-len(expected) // NEIGHBOURS)):
+        true, seen = (vectors[block] @ vectors[block].T for vectors in (expected, got))
+        average = (true.sum(axis=1) - true.diagonal()) / max(len(block) - 1, 1)
+        for table in (true, seen):
+            np.fill_diagonal(table, -2)  # under any cosine
+        nearest = true.max(axis=1)
+        kept.append(nearest - true[np.arange(len(block)), seen.argmax(axis=1)] <= TIE * np.abs(nearest - average))
+    return np.concatenate(kept)

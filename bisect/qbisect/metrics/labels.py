@@ -23,15 +23,11 @@ class Agreement(Metric):
 
     healthy, broken = 0.98, 0.5
 
-    def fitted(self, examples: Examples) -> tuple["Agreement", list[str]]:
-        """The metric for outputs like these, and notes on how it reads them. Raises InputError if it cannot."""
-        raise NotImplementedError
-
     def scores(self, rows: Rows) -> np.ndarray:
         agreed, possible = rows.tally[:, :2].T
         return np.divide(agreed, possible, out=np.ones(len(rows)), where=possible > 0)
 
-    def counted(self, rows: Rows) -> tuple[float, float]:
+    def counted(self, rows: Rows) -> tuple[float, float] | None:
         agreed, possible = rows.tally[:, :2].sum(axis=0)
         return agreed, possible
 
@@ -52,7 +48,7 @@ class Agreement(Metric):
 class Top1(Agreement):
     """How often the best class is the float model's. Classes are on the last axis, or on an image's channels."""
 
-    name = "top1"
+    name, tells = "top1", "classifier"
     axes: tuple[tuple[int, int], ...] = ()  # each output that has classes, and their axis. Empty until it is fitted.
 
     def fitted(self, examples: Examples) -> tuple[Agreement, list[str]]:
@@ -77,7 +73,7 @@ class Top1(Agreement):
 class Mask(Agreement):
     """IoU of the first mask output's foreground, pooled over samples. Of several classes, the first is background."""
 
-    name = "mask"
+    name, tells = "mask", "segmenter"
     output: int | None = None  # until it is fitted
     axis: int | None = None  # of the classes, if there are several
 
@@ -85,11 +81,8 @@ class Mask(Agreement):
         index = next((index for index, shape in enumerate(examples.shapes) if len(shape) > 2), None)
         if index is None:
             raise self.refuse(examples, "an output of [N, H, W], [N, C, H, W] or [N, H, W, C]")
-        shape = examples.shapes[index]
-        if len(shape) == 3 or 1 in (shape[1], shape[-1]):
-            return Mask(index), []
-        axis = examples.channel_axis(index)
-        return Mask(index, axis), _axis_notes(examples, [(index, axis)])
+        axis = examples.mask_axis(index)
+        return Mask(index, axis), _axis_notes(examples, [(index, axis)] if axis else [])
 
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
         assert self.output is not None

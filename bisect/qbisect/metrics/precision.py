@@ -36,16 +36,18 @@ def rankings(found: Sequence[Boxes], truths: Sequence[Objects]) -> list[Ranking]
 
 
 def average_precisions(ranked: Sequence[Ranking], counts: np.ndarray) -> np.ndarray:
-    """The mean over classes, at each IoU. `counts` says how often each image is drawn."""
-    table = []
+    """[draw, IoU]: the mean over the classes that a draw has. `counts` says how often each holds each image."""
+    sums, classes = np.zeros((len(counts), len(IOUS))), np.zeros((len(counts), 1))
     for ranking in ranked:
-        if objects := counts @ ranking.objects:
-            right, wrong = (((ranking.outcomes == kind) * counts[ranking.images]).cumsum(1) for kind in (RIGHT, WRONG))
-            precisions = np.pad(right / np.maximum(right + wrong, 1), ((0, 0), (0, 1)))  # zero past the last recall
-            best_from = np.maximum.accumulate(precisions[:, ::-1], axis=1)[:, ::-1]
-            reached = [np.searchsorted(recalls, RECALLS) for recalls in right / objects]
-            table.append(np.take_along_axis(best_from, np.array(reached), axis=1).mean(axis=1))
-    return np.mean(table, axis=0) if table else np.full(len(IOUS), np.nan)
+        objects, copies = (counts @ ranking.objects)[:, None], counts[:, ranking.images]
+        classes += objects > 0
+        for at, outcomes in enumerate(ranking.outcomes):
+            if (hits := outcomes == RIGHT).any():
+                right, seen = copies[:, hits].cumsum(axis=1), (copies * (outcomes != IGNORED)).cumsum(axis=1)[:, hits]
+                best_from = np.maximum.accumulate((right / np.maximum(seen, 1))[:, ::-1], axis=1)[:, ::-1]
+                reached = np.searchsorted(RECALLS, right / np.maximum(objects, 1), "right")
+                sums[:, at] += (best_from * np.diff(reached, prepend=0)).sum(axis=1) / len(RECALLS)
+    return np.divide(sums, classes, out=np.full_like(sums, np.nan), where=classes > 0)
 
 
 def _outcomes(boxes: Boxes, truth: Objects) -> np.ndarray:

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qbisect.metrics.drop.protocol import HEALTHY_DB
 from qbisect.metrics.scoring import Metric, Rows, decibels
 from qbisect_workers.tasks.probes import Outputs
 
 BROKEN_DB = 10.0  # the noise has a third of the signal's amplitude
-ENOUGH_DB = 30.0
 
 
 class Auto(Metric):
     """The SQNR of the worst part of the outputs, for what is useful in it."""
 
-    name, unit, broken, enough = "auto", "dB", BROKEN_DB, ENOUGH_DB
+    name, unit, broken, enough = "auto", "dB", BROKEN_DB, HEALTHY_DB
     useful_only = True
 
     def scores(self, rows: Rows) -> np.ndarray:
@@ -24,7 +24,7 @@ class Auto(Metric):
 class Sqnr(Metric):
     """Signal over noise, with the power of each pooled over outputs and samples."""
 
-    name, unit, broken, enough = "sqnr", "dB", BROKEN_DB, ENOUGH_DB
+    name, unit, broken, enough = "sqnr", "dB", BROKEN_DB, HEALTHY_DB
 
     def scores(self, rows: Rows) -> np.ndarray:
         return decibels(rows.signal.sum(axis=1), rows.noise.sum(axis=1))
@@ -48,7 +48,7 @@ class Cosine(Metric):
     def scores(self, rows: Rows) -> np.ndarray:
         return rows.tally[:, 0] / rows.pooling
 
-    def loss(self, rows: Rows) -> np.ndarray:
+    def score_loss(self, rows: Rows) -> np.ndarray:
         return np.maximum(1 - rows.tally[:, 0], 0)
 
     def weigh(self, powers: np.ndarray, typical: np.ndarray) -> np.ndarray:

@@ -27,7 +27,6 @@ def glimpse(values: np.ndarray) -> np.ndarray:
 class Survey:
     subject: Subject
     sample: str
-    needs_toolchain = False
 
     @property
     def blobs(self) -> tuple[str, ...]:

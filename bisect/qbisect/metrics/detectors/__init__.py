@@ -12,11 +12,13 @@ from qbisect.wording import tr
 
 __all__ = ["LAYOUTS", "Detector", "find_detector", "layout_note", "require_detector"]
 
+EXAMPLES = 4
 LAYOUTS = tuple(kind.name for kind in (Yolov5, Yolov8, Yolox, RtDetr, Detr, EndToEnd, Yolov5Raw, Yolov8Raw, FastestDet))
 
 
 def find_detector(examples: Examples) -> Detector | None:
     """The likeliest reading of the outputs, of the layout that the user named, if any. None if none fits."""
+    examples = examples.alike(EXAMPLES)
     readings = chain(find_tables(examples), find_heads(examples))
     if examples.layout:
         return next((each for each in readings if each.name == examples.layout and not each.assumed), None)
@@ -43,7 +45,10 @@ def layout_note(detector: Detector, examples: Examples) -> str:
         sentences.append(tr("Classes: {count}.", count=detector.classes))
     if detector.extra:
         sentences.append(
-            tr("{count} more channels, such as masks or keypoints, are not scored as boxes.", count=detector.extra)
+            tr(
+                "{count} more channels, such as masks or keypoints, count in the drop, but not as boxes.",
+                count=detector.extra,
+            )
         )
     if isinstance(detector, Yolov5Raw):
         sentences.append(tr("The outputs do not hold the anchors, so YOLOv5's default anchors are used."))

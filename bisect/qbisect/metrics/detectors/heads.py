@@ -45,7 +45,17 @@ class Map:
 class Yolov8Raw(Detector):
     name = "yolov8-raw"
     levels: tuple[tuple[int, Map, Map], ...]  # the stride, the boxes and the classes
+    others: tuple[tuple[Map, ...], ...] = ()  # of each level: the extra channels
     logits: bool
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(each.output for maps in (*(level[1:] for level in self.levels), *self.others) for each in maps)
+
+    def extras(self, outputs: Outputs) -> np.ndarray:
+        return np.vstack(
+            [np.dstack([each.read(outputs) for each in maps]).reshape(-1, self.extra) for maps in self.others]
+        )
 
     def candidates(self, outputs: Outputs) -> Boxes:
         corners, columns = [], []
@@ -65,6 +75,13 @@ class Yolov5Raw(Detector):
     name = "yolov5-raw"
     levels: tuple[tuple[int, Map], ...]  # by stride
     logits: bool
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(head.output for _, head in self.levels)
+
+    def extras(self, outputs: Outputs) -> np.ndarray:
+        return np.vstack([head.read(outputs).reshape(-1, len(head) // 3)[:, -self.extra :] for _, head in self.levels])
 
     def candidates(self, outputs: Outputs) -> Boxes:
         squash = sigmoid if self.logits else np.asarray
@@ -87,6 +104,10 @@ class FastestDet(Detector):
 
     name = "fastestdet"
     head: Map
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return (self.head.output,)
 
     def candidates(self, outputs: Outputs) -> Boxes:
         grid = self.head.read(outputs)
@@ -147,10 +168,13 @@ def _yolov5(examples: Examples, levels: dict[int, list[Map]]) -> Iterator[Detect
 def _yolov8(examples: Examples, levels: dict[int, list[Map]]) -> Iterator[Detector]:
     found = {stride: pair for stride, maps in levels.items() if (pair := _boxes_and_classes(examples, maps))}
     if len(found) > 1 and len({(len(boxes), len(classes)) for boxes, classes in found.values()}) == 1:
-        stride, (boxes, classes) = next(iter(found.items()))
+        others = [[m for m in levels[s] if m.output not in (b.output, c.output)] for s, (b, c) in found.items()]
+        alike = len({tuple(sorted(map(len, maps))) for maps in others}) == 1
+        _, classes = next(iter(found.values()))
         yield Yolov8Raw(
             classes=len(classes),
-            extra=sum(map(len, levels[stride])) - len(boxes) - len(classes),
+            extra=sum(map(len, others[0])) if alike else 0,
+            others=tuple(tuple(sorted(maps, key=len)) for maps in others) if alike else (),
             levels=tuple((stride, *pair) for stride, pair in found.items()),
             logits=not are_probabilities(classes.values(examples)),
         )

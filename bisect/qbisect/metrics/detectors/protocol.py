@@ -31,6 +31,15 @@ class Detector(ABC):
     def candidates(self, outputs: Outputs) -> Boxes:
         """A box for each anchor, from the outputs for one image, without their batch axis."""
 
+    @property
+    @abstractmethod
+    def outputs(self) -> tuple[int, ...]:
+        """Those that it reads."""
+
+    def extras(self, outputs: Outputs) -> np.ndarray:
+        """[anchors, extra], from the same outputs as `candidates`."""
+        raise NotImplementedError
+
     def detect(self, outputs: Outputs, image: int = 0) -> Boxes:
         """The confident boxes in one image of a batch, best first, in pixels of the model's input."""
         return self.select(self.candidates(images_of(outputs)[image]))

@@ -41,6 +41,13 @@ class Table(Detector):
         scores = table[:, 4 : table.shape[1] - self.extra]
         return Boxes(self.corners(table[:, :4]) * np.tile(self.unit, 2), *self.scored(scores))
 
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(index for index, _ in self.sources)
+
+    def extras(self, outputs: Outputs) -> np.ndarray:
+        return _table(outputs, self.sources)[:, -self.extra :]
+
     def corners(self, boxes: np.ndarray) -> np.ndarray:
         return boxes if self.has_corners else around(boxes[:, :2], boxes[:, 2:])
 
