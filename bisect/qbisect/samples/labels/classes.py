@@ -8,7 +8,7 @@ from pathlib import Path
 from qbisect.errors import InputError
 from qbisect.samples.arrays import open_npy
 from qbisect.samples.labels.numbering import check_number, listed_numbers, names_file, unknown_order
-from qbisect.samples.labels.records import Labels, by_name, name_parts
+from qbisect.samples.labels.records import Labels, by_name, name_parts, plain
 from qbisect.samples.lists import list_lines
 from qbisect.samples.names import format_of, is_stray, is_system_file
 from qbisect.samples.records import Sample
@@ -16,7 +16,7 @@ from qbisect.wording import tr
 
 # Of a table's two columns, the most telling first.
 TITLES = (
-    ("filepath", "imagepath", "path", "filename", "file", "imagename", "image"),
+    ("filepath", "imagepath", "path", "filename", "file", "imagename", "image", "imageid", "id"),
     ("classid", "labelid", "label", "class", "target", "category"),
 )
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
@@ -57,13 +57,15 @@ def _array_rows(path: Path) -> list[list[str]]:
 
 def _list_rows(path: Path, samples: Sequence[Sample]) -> list[list[str]]:
     """[file, label] or [label], for each line."""
-    lines = list_lines(path)
+    lines = [(number, plain(line)) for number, line in list_lines(path)]
     # A separator is on most lines; a comma in one file name is none.
     separator = next((mark for mark in "\t;," if sum(mark in line for _, line in lines) > len(lines) / 2), None)
     rows = [(number, cells) for number, line in lines if any(cells := _cells(line, separator))]
     for place, (_, cells) in enumerate(rows):
         titles = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
         columns = [titles.index(found[0]) for known in TITLES if (found := [each for each in known if each in titles])]
+        if len(filled := [at for at, cell in enumerate(cells) if cell]) == 2 and set(titles) & set(TITLES[0]):
+            columns = [columns[0], sum(filled) - columns[0]]  # the other one may have any title, such as breed
         if len(columns) == len(TITLES):
             rows = [(number, [*map(dict(enumerate(row)).get, columns, ("", ""))]) for number, row in rows[place + 1 :]]
             break
@@ -74,7 +76,7 @@ def _list_rows(path: Path, samples: Sequence[Sample]) -> list[list[str]]:
         if len(row) > 2 or len(row) != len(rows[-1][1]) or not all(row) or format_of(Path(row[-1])) != "raw":
             raise InputError(
                 f"{path}, line {number}: {' '.join(row)!r} is not valid. Write a file name and then a label on every "
-                "line, or only labels. If there are more columns, give these two the titles file and label."
+                "line, or only labels. If there are more columns or lines, give these two the titles file and label."
             )
     return [row for _, row in rows]
 

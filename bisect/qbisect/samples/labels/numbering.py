@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qbisect.errors import InputError, listing
+from qbisect.samples.labels.records import plain
 from qbisect.samples.lists import read_text
 
 NAMES_FILE = "classes.txt"
@@ -17,13 +18,14 @@ def names_file(source: Path) -> Path | None:
 
 
 def listed_numbers(file: Path, names: Sequence[str], count: int | None) -> dict[str, int]:
-    known = [line.strip() for line in read_text(file).splitlines() if line.strip()]
+    known = [plain(line) for line in read_text(file).splitlines() if line.strip()]
     if count not in (None, len(known)):
         raise InputError(f"{file}: it names {len(known)} classes, and the model has {count}. Give one name a line.")
     counts = Counter(known)
-    if unknown := [name for name in dict.fromkeys(names) if counts[name] != 1]:
+    if unknown := [name for name in dict.fromkeys(names) if counts[plain(name)] != 1]:
         raise InputError(f"{file}: it must name each of the classes {listing(unknown)} once. Correct it.")
-    return {name: number for number, name in enumerate(known)}
+    numbers = {name: number for number, name in enumerate(known)}
+    return {name: numbers[plain(name)] for name in names}
 
 
 def check_number(where: object, number: float, count: int | None) -> int:

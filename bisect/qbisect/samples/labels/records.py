@@ -60,8 +60,11 @@ def _endings(name: str) -> list[tuple[str, ...]]:
     return [parts[:length] for length in range(len(parts), 0, -1)]
 
 
+def plain(text: str) -> str:
+    """One spelling for no-break spaces, wide letters and the accents of macOS."""
+    return unicodedata.normalize("NFKC", text).strip()
+
+
 def name_parts(name: str) -> list[str]:
     """The file's name without its suffix, then its folders, innermost first."""
-    return _SUFFIXES.sub("", unicodedata.normalize("NFC", name).strip().lower().replace("\\", "/"), count=1).split("/")[
-        ::-1
-    ]
+    return _SUFFIXES.sub("", plain(name).lower().replace("\\", "/"), count=1).split("/")[::-1]
