@@ -113,8 +113,8 @@ def test_a_plan_with_new_weights_names_its_model_and_says_what_changed(build):
     assert "per_channel" not in config["calibration_parameters"]
     assert {"equalise", "least_error", "rounding"} <= {change["remedy"] for change in result["changes"]}
     model = onnx.load(folder.parent / "out" / config["model_parameters"]["onnx_model"])
-    types = [attributes(node)["qtype"] for node in model.graph.node if node.op_type == "HzCalibration"]
-    assert types.count("int16") >= result["plan"]["quantizers"] > 0
+    bits = [attributes(node)["bits"] for node in model.graph.node if node.op_type == "HzQuantize"]
+    assert bits.count(16) >= result["plan"]["quantizers"] > 0
 
 
 def test_an_output_keeps_its_integer_type_where_the_user_reads_it(build):

@@ -11,7 +11,16 @@ from qbisect.backends.horizon.chips import Chip
 from qbisect.model.calibrated import calibration_node, qparams_of, set_qparams, weights_node, weights_qparams
 from qbisect.model.dialects import hz_calibration
 from qbisect.model.dialects.hz_calibration import CALIBRATION
-from qbisect.model.graphs import Topology, add_constant, attributes, copy_of, drop_unused, replace_nodes, with_shapes
+from qbisect.model.graphs import (
+    MOVING_OPS,
+    Topology,
+    add_constant,
+    attributes,
+    copy_of,
+    drop_unused,
+    replace_nodes,
+    with_shapes,
+)
 from qbisect.model.pair import output_names, showing
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Format, Recipe
@@ -35,12 +44,12 @@ def plain(quant: QuantModel, float_model: onnx.ModelProto, chip: Chip) -> QuantM
     for node in model.graph.node:
         if node.op_type == "Conv" and not any(node.input[2:]) and (weights := _constant(topology, node.input[1])):
             node.input[2:] = [add_constant(model.graph, f"{node.output[0]}/bias", np.zeros(weights.dims[0], "f"))]
-        feeder = topology.producers.get(node.input[0]) if node.input else None
-        kinds = {reader.op_type for reader in topology.readers[node.input[0]]} if feeder else set()
-        qparams = _narrow_qparams(feeder) if feeder and node.op_type in chip.no_int16_input else None
-        if qparams and not kinds <= set(chip.no_int16_input):
-            nodes.append(calibration_node(node.input[0], node.output[0] + COPY, qparams))
-            node.input[0] = nodes[-1].output[0]
+        for index, name in enumerate(node.input if node.op_type in chip.no_int16_input else ()):
+            feeder = topology.producers.get(topology.origin(name, MOVING_OPS - {"Concat"}))
+            qparams = _narrow_qparams(feeder) if feeder and feeder.input[0] not in topology.constants else None
+            if feeder and qparams and {r.op_type for r in topology.readers[feeder.output[0]]} - {*chip.no_int16_input}:
+                nodes.append(calibration_node(name, f"{node.output[0]}{'/' * index}{COPY}", qparams))
+                node.input[index] = nodes[-1].output[0]
         nodes.append(node)
     replace_nodes(model.graph, nodes)
     return _read(model, quant, float_model)

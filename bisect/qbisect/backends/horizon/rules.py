@@ -4,15 +4,18 @@ An int16 tensor moves twice the bytes, and each Conv that reads it runs twice. T
 """
 
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx
 
 from qbisect.backends.horizon.chips import Chip
+from qbisect.backends.horizon.restructuring import PINNED
 from qbisect.backends.horizon.rewriting import takes_no_int16
 from qbisect.backends.protocols import Int16Option
 from qbisect.model.graphs import Topology, attributes
+from qbisect.model.layers import PREPROCESSING
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.wording import tr
 
@@ -47,14 +50,27 @@ class Rules:
         work = macs(topology, topology.producers[topology.origin(tensor_id)]) / MACS_FOR_A_BYTE
         return (topology.elements(tensor_id) or 1) + work
 
+    @property
+    def _is_pinned(self) -> bool:
+        return PINNED in self.quant.applied.formats
+
     def _int16_groups(self) -> list[Int16Option]:
         # The compiler gives one type to all tensors that Concat, Reshape and their kin join, whatever their scales.
         groups = []
-        for linked in self.quant.linked_quantizers:
+        for linked in self._linked():
             raised = tuple(q for q in linked if q.qparams.bits < 16 and not self._own_refusal(q))
             if raised and not any(map(self._falls_back, linked)):
                 groups.append(Int16Option(raised, sum(map(self._cost, raised))))
         return groups
+
+    def _linked(self) -> list[tuple[Quantizer, ...]]:
+        """The steps of a Softmax go together too: with mixed types, hb_mapper leaves a scale behind as an input."""
+        joined: dict[str, tuple[Quantizer, ...]] = {}
+        for linked in self.quant.linked_quantizers:
+            step = re.fullmatch(r"(.*)_(sub|exp|reducesum|reciprocal)_FROM_QUANTIZED_SOFTMAX", linked[0].node)
+            key = step[1] if step else linked[0].tensor_id
+            joined[key] = joined.get(key, ()) + linked
+        return list(joined.values())
 
     def _cpu_groups(self) -> list[Int16Option]:
         groups = []
@@ -73,9 +89,12 @@ class Rules:
             return tr("the {chip} has no int16 output for {op} ({node}). Try per_channel: true", **named)
         if chip.images_are_int8 and self._is_image(quantizer):
             return tr("an image input has 8 bits")
+        if self._is_pinned and producer and producer.name.startswith(PREPROCESSING):
+            return tr("an image input has 8 bits")
         if not chip.int16_by_channel and len(quantizer.qparams.scales) > 1:
             return tr("it is quantized by channel, and int16 breaks the weights that were rescaled for that")
-        if not chip.int16_by_channel and (conv := next(filter(self._gives_other_than_plain, readers), None)):
+        risky = not (chip.int16_by_channel or self._is_pinned)
+        if risky and (conv := next(filter(self._gives_other_than_plain, readers), None)):
             return tr(
                 "the output of {node} is asymmetric or quantized by channel, and int16 before that ruins the model. "
                 "Try --remedies all",
