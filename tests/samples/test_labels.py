@@ -219,12 +219,18 @@ def test_top1_is_that_of_the_three_model_files_on_the_held_out_samples(classifie
     assert "labels" not in run_inline(**quants.options())
 
 
-def test_labels_that_fit_badly_or_in_part_get_a_note(classifier, tmp_path):
+def test_labels_that_fit_badly_are_refused_and_missing_ones_get_a_note(classifier, tmp_path):
     quants, _ = classifier
-    wrong = outputs_of(quants.float_model, quants.feeds).argmin(axis=2).ravel()
-    labels = written(tmp_path / "list.txt", "".join(f"{index}.jpg {wrong[index]}\n" for index in range(16)))
-    notes = " ".join(run_inline(**quants.options(labels=labels, holdout=quants.samples))["notes"])
-    assert "no better than chance" in notes and "16 held-out samples have no label" in notes
+    scores = outputs_of(quants.float_model, quants.feeds)
+
+    def run_with(classes):
+        written(labels, "".join(f"{index}.jpg {kind}\n" for index, kind in enumerate(classes.ravel()[:24])))
+        return run_inline(**quants.options(labels=labels, holdout=quants.samples))
+
+    labels = tmp_path / "list.txt"
+    assert "8 held-out samples have no label" in " ".join(run_with(scores.argmax(axis=2))["notes"])
+    with pytest.raises(InputError, match="no better than chance"):
+        run_with(scores.argmin(axis=2))
     with pytest.raises(InputError, match="no label for the held-out samples"):
         run_inline(**quants.options(labels=written(labels, "other.jpg 1")))
 

@@ -350,6 +350,15 @@ def test_colour_of_16_bits_is_not_cut_to_its_high_byte(tmp_path):
         assert "more than 8 bits" in refusal(tmp_path / name, color="rgb", scale=1)
 
 
+def test_a_raw_image_in_the_other_axis_order_is_noticed(tmp_path):
+    pixels = np.float32(Image.fromarray(NHWC[0]).resize((64, 48)))
+    nchw, nhwc = spec("x", "float32", 1, 3, 48, 64), spec("x", "float32", 1, 48, 64, 3)
+    for stored, right, wrong in ((pixels, nhwc, nchw), (pixels.transpose(2, 0, 1), nchw, nhwc)):
+        save(tmp_path / "a.bin", stored)
+        np.testing.assert_array_equal(first(tmp_path, right)[0], stored)
+        assert f"Pass --layout {right.layout}" in refusal(tmp_path, [wrong])
+
+
 def test_a_photo_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # orientation: a quarter turn clockwise puts the bright top half on the right

@@ -39,7 +39,7 @@ class Job(SampleOptions):
     )
     output: Path = Field(Path("qbisect-out"), description="Output folder. Running again with the same one resumes.")
     metric: str = Field(
-        "auto", description="auto, sqnr, cosine, top1, detections, mask, embedding or FILE.py:function."
+        "auto", description="auto, sqnr, cosine, top1, detections, map, mask, embedding or FILE.py:function."
     )
     evaluate: InstanceOf[UserFunction] | None = Field(
         None,

@@ -29,7 +29,7 @@ def file_sample(name: str, files: Sequence[Path], inputs: Sequence[InputSpec], o
         return Sample(name, partial(_read_npz, files[0], inputs, options), files[0])
     _check_one_each(files, inputs)
     read = _read_pbs if all(format_of(file) == "pb" for file in files) else _read_files
-    image = next((file for file in files if format_of(file) == "picture"), files[0])
+    image = next((file for file in files if format_of(file) == "image"), files[0])
     return Sample(name, partial(read, files, inputs, options), image)
 
 
@@ -108,8 +108,8 @@ def _read_files(files: Sequence[Path], inputs: Sequence[InputSpec], options: Sam
 
 
 def _read_file(path: Path, spec: InputSpec, options: SampleOptions) -> np.ndarray:
-    match "picture" if is_image(path) else format_of(path):
-        case "picture":
+    match "image" if is_image(path) else format_of(path):
+        case "image":
             return fit(read_image(path, spec, options), spec, options.model_copy(update={"layout": "nhwc"}), path)
         case "raw":
             return fit(read_raw(path, spec, options), spec, options, path)

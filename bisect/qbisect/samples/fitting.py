@@ -7,6 +7,9 @@ from qbisect.job.sample_options import SampleOptions
 from qbisect.samples.records import InputSpec
 
 
+LEAST_SIDE, SMOOTHER = 16, 0.8  # noise of that size is equally rough in both orders, within a tenth
+
+
 def fit(array: np.ndarray, spec: InputSpec, options: SampleOptions, where: object) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{where}: holds {array.dtype}, not real numbers. Save numbers for {spec}.")
@@ -16,6 +19,25 @@ def fit(array: np.ndarray, spec: InputSpec, options: SampleOptions, where: objec
     if spec.dtype.kind == "f" and (array.ndim == 4 or array.dtype == np.uint8):
         array = _normalize(array, spec, options, where)
     return _cast(array, spec, where)
+
+
+def check_axis_order(array: np.ndarray, spec: InputSpec, where: object) -> None:
+    """A raw file has no shape. But an image that is read in the wrong axis order is far rougher than in its own."""
+    if array.ndim != 4 or (size := dict(zip(spec.layout, array.shape, strict=True)))["c"] not in (3, 4):
+        return
+    if min(size["h"], size["w"]) < LEAST_SIDE:
+        return
+
+    def roughness(layout: str) -> float:
+        image = array.reshape([size[axis] for axis in layout]).astype(np.float32)
+        return sum(np.abs(np.diff(image, axis=layout.index(axis))).mean() for axis in "hw")
+
+    other = "nhwc" if spec.layout == "nchw" else "nchw"
+    if roughness(other) < SMOOTHER * roughness(spec.layout):
+        raise InputError(
+            f"{where}: it looks like an image in {other.upper()} order, and {spec} is {spec.layout.upper()}. "
+            f"Pass --layout {other}, or --layout {spec.layout} to read it as it is."
+        )
 
 
 def _arrange(stored: np.ndarray, spec: InputSpec, layout: str | None, where: object) -> np.ndarray:

@@ -9,6 +9,8 @@ from qbisect.errors import InputError, listing
 from qbisect.job.sample_options import SampleOptions
 from qbisect.samples.arrays import reading
 from qbisect.samples.feeds import check_count, file_sample, stacked_samples
+from qbisect.samples.fitting import check_axis_order
+from qbisect.samples.images import is_image
 from qbisect.samples.labels import holds_labels
 from qbisect.samples.lists import is_list, list_lines, listed_files
 from qbisect.samples.names import format_of, is_stray, is_system_file, key_for, natural_order
@@ -51,11 +53,11 @@ def _from_rows(root: Path, rows: Rows, inputs: Sequence[InputSpec], options: Sam
         named = {name.as_posix(): row[0] for name, row in zip(names, rows, strict=True)}
         return SampleSet(tuple(preprocessed_samples(options.preprocess, named, inputs, options)), (), files)
     samples = [file_sample(name.as_posix(), row, inputs, options) for name, row in zip(names, rows, strict=True)]
-    notes = []
-    has_channels = any(len(spec.shape or ()) == 4 for spec in inputs)
-    if has_channels and options.layout is None and any(format_of(file) == "raw" for file in files):
-        notes.append(tr("Raw files are read in the model's own axis order. If theirs differs, pass --layout."))
-    return SampleSet(tuple(samples), tuple(notes), files)
+    if options.layout is None and samples and format_of(rows[0][0]) == "raw" and not is_image(rows[0][0]):
+        feed = samples[0].read()
+        for spec in inputs:
+            check_axis_order(feed[spec.name], spec, rows[0][0])
+    return SampleSet(tuple(samples), (), files)
 
 
 def _from_list(path: Path, inputs: Sequence[InputSpec], options: SampleOptions) -> SampleSet:

@@ -27,7 +27,7 @@ def image_formats() -> dict[str, str]:
 
 def format_of(path: Path) -> str:
     suffix = path.suffix.lower()
-    return "picture" if suffix in image_formats() else _ARRAYS.get(suffix, "raw")
+    return "image" if suffix in image_formats() else _ARRAYS.get(suffix, "raw")
 
 
 def is_system_file(path: Path) -> bool:
