@@ -26,7 +26,9 @@ def time_beside(
     """A last model whose ratio is close to one of the `lines` is timed for longer."""
     probes = tuple(replace(probe, as_written=False) for probe in (float_model, *models) if isinstance(probe, Whole))
     assert len(probes) > len(models), "only a whole model can be timed"
-    (result,) = evaluator.executor.perform([Benchmark(probes, spaced(evaluator.samples.search, BATCH), (*lines,))])
+    (result,) = evaluator.executor.perform(
+        [Benchmark(probes, spaced(evaluator.samples.steps or evaluator.samples.search, BATCH), (*lines,))]
+    )
     seconds = result["seconds"]
     # Other programs only ever add time, so each sample's time is a low quantile of its rounds.
     usual = np.median(np.quantile(seconds[:, 0].reshape(-1, BATCH), 0.25, axis=0))

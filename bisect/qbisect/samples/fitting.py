@@ -6,7 +6,6 @@ from qbisect.errors import InputError
 from qbisect.job.sample_options import SampleOptions
 from qbisect.samples.records import InputSpec
 
-
 LEAST_SIDE, SMOOTHER = 16, 0.8  # noise of that size is equally rough in both orders, within a tenth
 
 

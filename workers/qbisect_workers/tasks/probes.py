@@ -10,6 +10,7 @@ import onnx
 
 from qbisect_workers.graph.edits import Edit
 from qbisect_workers.runtimes.sessions import Arrays, OrtSession, Session, default_options
+from qbisect_workers.tasks.decoders import Decoder
 from qbisect_workers.tasks.padding import Padding
 from qbisect_workers.tasks.streams import Player, Stream
 from qbisect_workers.tasks.worker import Subject, Worker, resource_of
@@ -80,11 +81,14 @@ class Scoring:
     beside: Probe | None  # a second variant, whose error a probe's may overlap with
     padding: Padding = field(default_factory=Padding)
     stream: Stream | None = None
+    decoder: Decoder | None = None
 
     def start(self, worker: Worker, probe: Probe) -> Callable[[str], Outputs]:
         """From a sample, the probe's outputs as they are scored."""
         run = probe.prepare(worker, self.subject)
         play = Player(self.stream, run) if self.stream else lambda sample: run(sample, {})
+        if self.decoder:
+            play = self.decoder.player(run, worker.arrays)
         if self.padding.mask is None:
             return play
         return lambda sample: self.padding.removed(play(sample), worker.arrays(sample))
@@ -128,7 +132,10 @@ class Measure:
 
 def _remembering(worker: Worker, scoring: Scoring, probe: Probe) -> Callable[[str], Outputs]:
     """For a variant whose outputs many tasks need."""
-    run, name = scoring.start(worker, probe), repr((scoring.subject, scoring.padding, scoring.stream, probe))
+    run, name = (
+        scoring.start(worker, probe),
+        repr((scoring.subject, scoring.padding, scoring.stream, scoring.decoder, probe)),
+    )
 
     def outputs(sample: str) -> Arrays:
         return {str(index): output for index, output in enumerate(run(sample))}
