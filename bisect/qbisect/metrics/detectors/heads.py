@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -108,6 +108,11 @@ class FastestDet(Detector):
     @property
     def outputs(self) -> tuple[int, ...]:
         return (self.head.output,)
+
+    def chances(self, outputs: Outputs) -> Boxes:
+        """Its score is a geometric mean of two probabilities, and the chance is their product."""
+        boxes = self.candidates(outputs)
+        return replace(boxes, scores=boxes.scores**2)
 
     def candidates(self, outputs: Outputs) -> Boxes:
         grid = self.head.read(outputs)

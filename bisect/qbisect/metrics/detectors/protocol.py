@@ -36,6 +36,10 @@ class Detector(ABC):
     def outputs(self) -> tuple[int, ...]:
         """Those that it reads."""
 
+    def chances(self, outputs: Outputs) -> Boxes:
+        """The candidates, with the chance that each is right as its score."""
+        return self.candidates(outputs)
+
     def extras(self, outputs: Outputs) -> np.ndarray:
         """[anchors, extra], from the same outputs as `candidates`."""
         raise NotImplementedError

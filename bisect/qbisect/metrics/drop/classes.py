@@ -72,7 +72,7 @@ class Classes(Estimator):
 
     def drops(self, table: np.ndarray, counts: np.ndarray) -> Drops:
         noise, rivals, clear, _ = (counts @ table).T
-        drop = np.maximum(self.ties * noise / np.maximum(rivals, LEAST), clear / counts.sum(axis=1))
+        drop = self.ties * noise / np.maximum(rivals, LEAST) + clear / counts.sum(axis=1)
         labels = {"segmenter": tr("the classes of the pixels"), "classifier": tr("the best class")}
         return {labels.get(self.task, tr("the tokens")): drop}
 

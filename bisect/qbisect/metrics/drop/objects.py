@@ -1,6 +1,6 @@
 """A detector's loss of mAP. The float model's score of a box stands for the chance that the box is right.
 
-Quantization costs mAP in three ways: boxes change places in the ranking, they get another class, and their edges move.
+Quantization costs mAP in three ways: boxes change their rank, they get another class, and their edges move.
 Each cost is an expectation over the unknown truth, so it is smooth, and it grows with the square of a small error.
 """
 
@@ -20,11 +20,14 @@ from qbisect_workers.tasks.probes import Outputs
 
 PLAUSIBLE = 0.05  # boxes with a lower score add almost nothing to mAP
 MOST_WATCHED = 256
+SHARPNESS = 8  # of the smooth NMS: anchors whose scores are within an eighth of each other are near a tie
 SAME_OBJECT = 0.5  # the IoU from which two boxes show one object
-# COCO's detectors have a mAP of about two thirds of their mAP at IoU 0.5. That puts the mean IoU of a right box at 0.8.
-USUAL_IOU = 0.8
-EDGE_ERROR = (1 - USUAL_IOU) / 4  # of the float model against the truth, as a share of the box's size
-WORTHLESS_IOU = 0.475  # over IoU 0.5 to 0.95, what a box adds to mAP falls along a line that ends here
+# The errors of an edge, as shares of the box's size.
+LABEL_ERROR = 0.03  # two people's boxes around one object have an IoU of about 0.88
+USUAL_ERROR = (
+    0.05  # COCO's detectors have a mAP of two thirds of that at IoU 0.5, so a right box has an IoU of about 0.8
+)
+IOU_SPAN = 0.5  # mAP is a mean over IoU 0.5 to 0.95, so a box loses its worth over this span
 SCORE_VARIANCE = 1 / 12  # of a probability that uses all of 0..1
 
 
@@ -63,31 +66,20 @@ class Objects(Estimator):
         return (table[:, 1] + DROP_PER_NOISE * table[:, 2:].sum(axis=1) / max(len(self.variances), 1)) / self.usual
 
     def _compare(self, reference: Outputs, outputs: Outputs) -> np.ndarray:
-        expected, got = self.detector.candidates(reference), self.detector.candidates(outputs)
+        expected, got = (self.detector.chances(each) for each in (reference, outputs))
         ours, theirs = _nearest(expected, got) if self.detector.end_to_end else _same_anchors(expected, got)
-        wanted, found = _padded(expected)[ours], _padded(got)[theirs]
-        weights = self._weights(wanted, np.maximum(wanted.scores, found.scores))
-        worth = weights * _worth(wanted.scores)
-        sums = [worth.sum(), weights @ _lost(wanted, found)]
+        worth, lost = worth_and_loss(_padded(expected)[ours], _padded(got)[theirs], self.detector.end_to_end)
+        sums = [worth.sum(), lost.sum()]
         if not self.variances:
             return np.array(sums)
         both = (ours >= 0) & (theirs >= 0)
         errors = self.detector.extras(outputs)[theirs[both]] - self.detector.extras(reference)[ours[both]]
         return np.concatenate([sums, worth[both] @ np.square(errors, dtype=float) / self.variances])
 
-    def _weights(self, boxes: Boxes, scores: np.ndarray) -> np.ndarray:
-        """A smooth NMS: the anchors that show one object share one vote, by their scores."""
-        if self.detector.end_to_end:
-            return np.ones(len(boxes))
-        corners = boxes.corners.astype(np.float32)
-        rivals = (iou(corners, corners) > SAME_OBJECT) & (boxes.classes[:, None] == boxes.classes)
-        np.fill_diagonal(rivals, True)
-        return scores**2 / (rivals @ scores**2)
-
 
 def of_objects(examples: Examples, detector: Detector) -> Objects:
     worth = np.mean([Objects(detector, 1, ()).tally(each, each)[0] for each in examples.outputs])
-    usual = rounded(np.maximum(worth, _worth(np.array(PLAUSIBLE))))[0]
+    usual = rounded(np.maximum(worth, PLAUSIBLE**2))[0]
     return Objects(detector, usual, rounded(_extra_variances(examples, detector)) if detector.extra else ())
 
 
@@ -95,7 +87,7 @@ def _extra_variances(examples: Examples, detector: Detector) -> np.ndarray:
     """Keypoints follow their box all over the image. What counts is where they lie in it."""
     places, extras = [], []
     for image in (image for outputs in examples.outputs for image in images_of(outputs)):
-        boxes = detector.candidates(image)
+        boxes = detector.chances(image)
         best = np.argsort(-boxes.scores, kind="stable")[: np.clip(np.sum(boxes.scores > PLAUSIBLE), 8, MOST_WATCHED)]
         places.append(np.column_stack([np.ones(len(best)), boxes.corners[best, :2] + boxes.corners[best, 2:]]))
         extras.append(detector.extras(image)[best])
@@ -106,22 +98,53 @@ def _extra_variances(examples: Examples, detector: Detector) -> np.ndarray:
     return np.where(are_scores | (left == 0), SCORE_VARIANCE, left)
 
 
-def _worth(scores: np.ndarray) -> np.ndarray:
-    """What a box adds to mAP: its chance to be right, times the precision at its rank, about the root of that."""
-    return scores**1.5
+class _Rivals:
+    """The pairs of anchors that show one object."""
+
+    def __init__(self, boxes: Boxes, end_to_end: bool) -> None:
+        same = (iou(boxes.corners, boxes.corners) > SAME_OBJECT) & (boxes.classes[:, None] == boxes.classes)
+        self.ones, self.others = np.nonzero(same & ~np.eye(len(boxes), dtype=bool) & (not end_to_end))
+        self._count = len(boxes)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """For each anchor, from a value for each pair."""
+        return np.bincount(self.ones, values, self._count)
 
 
-def _lost(wanted: Boxes, found: Boxes) -> np.ndarray:
-    # An error e in a score ranks the box among others whose chance is e off, which costs half the square of e.
-    ranking = 2 * np.maximum(wanted.scores, found.scores) * np.square(np.sqrt(found.scores) - np.sqrt(wanted.scores))
-    # The float model's own edges are off, with a Laplace distribution. A small shift is as likely to help as to harm.
-    sizes = np.maximum(wanted.corners[..., 2:] - wanted.corners[..., :2], 1e-6)
-    shifts = np.abs(found.corners - wanted.corners) / np.concatenate([sizes, sizes], axis=-1)
-    overlap = (shifts + EDGE_ERROR * np.expm1(-shifts / EDGE_ERROR)).sum(axis=-1)
-    moved = -np.expm1(-overlap / (USUAL_IOU - WORTHLESS_IOU))
+def worth_and_loss(wanted: Boxes, found: Boxes, end_to_end: bool) -> tuple[np.ndarray, np.ndarray]:
+    """What each float box adds to mAP, and what its quantized partner loses of that."""
+    rivals = _Rivals(wanted, end_to_end)
+    sizes = np.tile(np.maximum(wanted.corners[:, 2:] - wanted.corners[:, :2], 1e-6), 2)
+    stronger, weaker = np.maximum(wanted.scores, found.scores), np.minimum(wanted.scores, found.scores)
+    # A smooth NMS: the anchors of an object share one vote.
+    power = stronger**SHARPNESS
+    votes = power / (power + rivals.sums(power[rivals.others]))
+    own = _own_errors(wanted, sizes, rivals)
+    # A box adds its chance to be right at an IoU, times the precision at its rank, which is about the root of that.
+    scale = votes * np.exp(-4 * own / IOU_SPAN) ** 1.5
+
+    # A wrong score ranks a box among others with another chance. That costs the score times the divergence of the two.
+    roots = [np.sqrt([boxes.scores, 1 - boxes.scores]) for boxes in (wanted, found)]
+    ranking = 2 * stronger * np.square(roots[0] - roots[1]).sum(axis=0)
+    # It also lets NMS keep a worse anchor, as noise lets a classifier pick a worse class.
+    gains = np.log((found.scores + PLAUSIBLE) / (wanted.scores + PLAUSIBLE))
+    swapped = SHARPNESS / 4 * rivals.sums(votes[rivals.others] * np.square(gains[rivals.ones] - gains[rivals.others]))
+    # A small shift is as likely to help as to harm. This is what it adds to an own error of a Laplace distribution.
+    shifts = np.abs(found.corners - wanted.corners) / sizes
+    moved = (shifts + own[:, None] * np.expm1(-shifts / own[:, None])).sum(axis=1) / (IOU_SPAN * (1 - 4 * USUAL_ERROR))
     # A faint box that changes its class was near a tie, and a sure one was not.
-    renamed = (wanted.classes != found.classes) * np.minimum(wanted.scores, 1) ** 3
-    return ranking + _worth(np.minimum(wanted.scores, found.scores)) * np.maximum(moved, renamed)
+    renamed = (wanted.classes != found.classes) * wanted.scores**3
+    kept = np.exp(-moved - swapped) * (1 - renamed)
+    return scale * wanted.scores**1.5, scale * (ranking + weaker**1.5 * (1 - kept))
+
+
+def _own_errors(boxes: Boxes, sizes: np.ndarray, rivals: _Rivals) -> np.ndarray:
+    """How far the float model's edges are off: as far as its anchors disagree. For a lone box, its score must tell."""
+    apart = (np.abs(boxes.corners[rivals.others] - boxes.corners[rivals.ones]) / sizes[rivals.ones]).mean(axis=1)
+    trust, lone = boxes.scores[rivals.others] ** 2, PLAUSIBLE**2
+    return LABEL_ERROR + (rivals.sums(trust * apart) + lone * USUAL_ERROR * (1 - boxes.scores)) / (
+        rivals.sums(trust) + lone
+    )
 
 
 def _watched(scores: np.ndarray) -> np.ndarray:
@@ -153,5 +176,5 @@ def _nearest(expected: Boxes, got: Boxes) -> tuple[np.ndarray, np.ndarray]:
 
 def _padded(boxes: Boxes) -> Boxes:
     """With a last box of score 0, for the index -1."""
-    scores = np.append(np.maximum(boxes.scores, 0), 0)
+    scores = np.append(boxes.scores.clip(0, 1), 0)
     return Boxes(np.vstack([boxes.corners, np.zeros(4)]), scores, np.append(boxes.classes, 0))
