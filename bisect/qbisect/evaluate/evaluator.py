@@ -114,7 +114,7 @@ class Evaluator:
         return Whole(self.catalog.add(shown.SerializeToString()), outputs, as_written=as_written)
 
     def scoring(self, scorer: RowMaker, reference: Probe, beside: Probe | None = None) -> Scoring:
-        return Scoring(self.subject, scorer, reference, beside, self.padding, self.samples.stream)
+        return Scoring(self.subject, scorer, reference, beside, self.padding, self.samples.stream, self.samples.decoder)
 
     def rows(
         self,
