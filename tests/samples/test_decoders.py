@@ -1,15 +1,18 @@
 """A decoder gets its own KV cache back, from samples that hold only tokens."""
 
 import numpy as np
+import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
+from jobs import run_inline
 from models import Net
 from qbisect.errors import InputError
 from qbisect.inputs.feeds import open_samples
 from qbisect.job.options import make_job
 from qbisect_workers.runtimes.sessions import OrtSession
 from qbisect_workers.tasks.blobs import Catalog, unpack
+from scores import held_out
 
 WORDS, WIDTH, LONGEST = 40, 16, 32
 CACHES = ("key", "value")
@@ -76,3 +79,17 @@ def test_calibration_gets_steps_with_a_full_cache(tokens):
 def test_a_model_whose_cache_changes_its_outputs_is_refused(tokens):
     with pytest.raises(InputError, match=r"other outputs than without.*--state none"):
         opened(decoder_model(causal=False), tokens)
+
+
+def test_a_fault_that_only_a_fed_back_cache_shows_is_found(tmp_path, tokens):
+    onnx.save(model := decoder_model(), tmp_path / "float.onnx")
+    rounded = ["past_key_values.0.value", "scale", "zero"]
+    model.graph.initializer.extend(map(numpy_helper.from_array, (np.float32(4), np.uint8(128)), rounded[1:]))
+    next(node for node in model.graph.node if node.name == "all_value").input[0] = "rounded"
+    model.graph.node.insert(0, helper.make_node("DequantizeLinear", ["codes", *rounded[1:]], ["rounded"], "dq"))
+    model.graph.node.insert(0, helper.make_node("QuantizeLinear", rounded, ["codes"], "q"))
+    onnx.save(model, tmp_path / "int8.onnx")
+    files = {"float_model": tmp_path / "float.onnx", "quantized_model": tmp_path / "int8.onnx", "samples": tokens}
+    result = run_inline(**files, metric="sqnr", goal=30, output=tmp_path / "out")
+    assert held_out(result, "int8") < 15 and held_out(result, "plan") > 30
+    assert [override["tensor"] for override in result["overrides"]] == rounded[:1]
