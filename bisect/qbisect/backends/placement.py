@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 import onnx
 
 from qbisect.model.graphs import LEARNED_OPS, MOVING_OPS, Topology
-from qbisect_workers.graph.subgraphs import varying_tensors
+from qbisect_workers.graph.subgraphs import all_nodes, varying_tensors
 
 IN_KERNEL = ("Relu", "Clip")  # an integer kernel applies these through the range of its output
 
@@ -43,12 +43,12 @@ def is_integer_output(topology: Topology, name: str, quantized: Collection[str])
 
 def nodes_matching(patterns: Sequence[str], given: onnx.GraphProto, optimized: onnx.GraphProto) -> set[str]:
     """The nodes of an optimized graph that compute what the user's nodes of these names do."""
-    named = [node for node in given.node if any(fnmatchcase(node.name, pattern) for pattern in patterns)]
+    named = [node for node in all_nodes(given) if any(fnmatchcase(node.name, pattern) for pattern in patterns)]
     outputs, fused = {name for node in named for name in node.output}, tuple(f"{node.name}/" for node in named)
     names = {node.name for node in named}
     return {
         node.name
-        for node in optimized.node
+        for node in all_nodes(optimized)
         if node.name in names or (node.name.startswith(fused) and node.op_type == "Gemm") or outputs & {*node.output}
     }
 

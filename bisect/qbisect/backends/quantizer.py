@@ -20,7 +20,7 @@ from qbisect.model.lengths import length_nodes
 from qbisect.model.lineage import fingerprint, name_sources
 from qbisect.model.mixed import with_zero_points
 from qbisect.model.onnx_files import load_model
-from qbisect_workers.graph.subgraphs import varying_tensors
+from qbisect_workers.graph.subgraphs import all_nodes, varying_tensors
 
 CHANNELS_OPSET = 13  # the first with a scale for each channel
 
@@ -43,6 +43,22 @@ def quantize(
     onnx.save(model, prepared)
     kept = nodes_matching(keep_float, given.graph, model.graph) | {node.name for node in length_nodes(model.graph)}
     settings = dict(backend.first_settings(prepared))
+    top = {node.name for node in model.graph.node}
+    if settings.get("everywhere") or all(n.name in top for n in all_nodes(model.graph) if n.op_type in LEARNED_OPS):
+        model = _static(model, survey, settings, kept, prepared, quantized)
+    else:  # layers inside an If or a Loop, where only the dynamic quantizer goes
+        with _refusing():
+            inside = {"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT}
+            options = {"per_channel": True, "reduce_range": True, "extra_options": inside}
+            quantization.quantize_dynamic(prepared, quantized, nodes_to_exclude=sorted(kept), **options)
+        model = onnx.load(quantized)
+    name_sources(model, [fingerprint(given), fingerprint(load_model(prepared))])
+    onnx.save(with_zero_points(model), quantized)
+
+
+def _static(
+    model: onnx.ModelProto, survey: Survey, settings: dict[str, Any], kept: set[str], prepared: Path, quantized: Path
+) -> onnx.ModelProto:
     symmetric, everywhere = settings.pop("symmetric", False), settings.pop("everywhere", False)
     options = {"ActivationSymmetric": symmetric} | settings.pop("extra_options", {})
     if everywhere or "nodes_to_quantize" in settings:
@@ -67,8 +83,7 @@ def quantize(
         model = _quantized(model, statistics, quantized, {"per_channel": True, "activation_type": kind} | settings)
     if not everywhere:
         _read_floats(model.graph, kept)
-    name_sources(model, [fingerprint(given), fingerprint(load_model(prepared))])
-    onnx.save(with_zero_points(model), quantized)
+    return model
 
 
 def _float_tensors(model: onnx.ModelProto, names: Sequence[str]) -> dict[str, int | None]:

@@ -73,8 +73,7 @@ def _survey(
     """Calibration sees no held-out sample, so clipping shows. Random nodes draw the same numbers in every run."""
     pinned = Noise.shared_by(model, model, never_fed_back(model)).pinned(model)
     subject = Subject(catalog.add(pinned.SerializeToString()), catalog.add(pack({})))
-    unseen = set(split.holdout) - set(split.search)
-    samples = tuple(key for key in split.names if key not in unseen)
+    samples = split.calibration
     shards = [samples[first : first + SAMPLES_IN_A_TASK] for first in range(0, len(samples), SAMPLES_IN_A_TASK)]
     try:
         surveys = executor.perform([Calibrate(subject, shard, (*axes.items(),)) for shard in shards], SAMPLES_IN_A_TASK)

@@ -1,4 +1,4 @@
-"""Twins with no calibrated ranges, which int16 cannot help: their cure is to leave some nodes in float32."""
+"""Models with no calibrated ranges, which int16 cannot help: their cure is to leave some nodes in float32."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

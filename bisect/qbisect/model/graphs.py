@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from qbisect_workers.graph.subgraphs import reads, shape_of
+from qbisect_workers.graph.subgraphs import all_graphs, all_nodes, bodies, reads, shape_of
 from qbisect_workers.graph.weights import tensor_of, values_of
 
 # Ops whose outputs hold values of their data inputs, unchanged.
@@ -21,15 +21,17 @@ LEARNED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 class Topology:
-    """An index of a graph, as it was when the index was made."""
+    """An index of a graph and of the bodies in it, as they were when the index was made."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self.producers = {name: node for node in graph.node for name in node.output}
+        graphs = all_graphs(graph)
+        nodes = list(all_nodes(graph) if graphs[1:] else graph.node)
+        self.producers = {name: node for node in nodes for name in node.output}
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
-        self.values = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
+        self.values = {value.name: value for each in graphs for value in (*each.value_info, *each.input, *each.output)}
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in graph.node:
-            for name in reads(node):
+        for node in nodes:
+            for name in dict.fromkeys(filter(None, node.input)):
                 self.readers[name].append(node)
 
     def array(self, name: str) -> np.ndarray:
@@ -97,6 +99,8 @@ def drop_unused(graph: onnx.GraphProto) -> None:
     needed, kept = {value.name for value in graph.output}, []
     for node in reversed(graph.node):
         if not needed.isdisjoint(node.output):
+            for body in bodies(node):
+                drop_unused(body)
             needed.update(reads(node))
             kept.append(node)
     replace_nodes(graph, reversed(kept))
@@ -109,7 +113,17 @@ def drop_unused(graph: onnx.GraphProto) -> None:
     graph.input.extend(inputs)
 
 
+def showing(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
+    """A copy with these tensors as its outputs."""
+    shown = copy_of(model)
+    shown.graph.ClearField("output")
+    shown.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    drop_unused(shown.graph)
+    return shown
+
+
 def with_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with the shapes that can be inferred. Its old annotations go: quantizers leave wrong ones."""
-    model.graph.ClearField("value_info")
+    for graph in all_graphs(model.graph):
+        graph.ClearField("value_info")
     return onnx.shape_inference.infer_shapes(model, data_prop=True)

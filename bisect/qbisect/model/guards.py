@@ -13,10 +13,11 @@ from onnx import helper
 
 from qbisect.model.dialects.alignment import CLAMPS
 from qbisect.model.dialects.qdq import DEQUANTIZE, clamp_node, is_guard, pair_nodes
-from qbisect.model.graphs import Topology, add_constant, replace_nodes
+from qbisect.model.graphs import Topology, add_constant
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import FLOAT, Recipe
 from qbisect_workers.graph.edits import QuantParams
+from qbisect_workers.graph.subgraphs import rewrite
 
 
 def add_guards(model: onnx.ModelProto, quant: QuantModel, recipe: Recipe) -> None:
@@ -34,20 +35,20 @@ def add_guards(model: onnx.ModelProto, quant: QuantModel, recipe: Recipe) -> Non
     }
     changed = ((q, quant.qparams(q, recipe)) for q in quant.quantizers if q.tensor_id in recipe.spans)
     leaky = {q.tensor_id: q.clamp for q, qparams in changed if qparams and leaks(q, qparams)}
-    nodes = []
-    for node in graph.node:
+
+    def nodes_for(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         for tensor_id in leaky.keys() & node.output:
             if (before := topology.producers.get(node.input[0])) is None or before.op_type not in CLAMPS:
-                nodes.append(
-                    clamp_node(model, node.input[0], _fresh(topology, f"{tensor_id}_clamped"), *leaky[tensor_id])
-                )
-                node.input[0] = nodes[-1].output[0]
-        nodes.append(node)
+                clamp = clamp_node(model, node.input[0], _fresh(topology, f"{tensor_id}_clamped"), *leaky[tensor_id])
+                node.input[0] = clamp.output[0]
+                yield clamp
+        yield node
         if not guarded.isdisjoint(node.output):
             output, node.output[0] = node.output[0], _fresh(topology, f"{node.output[0]}_unfused")
-            nodes.append(helper.make_node("Sum", node.output, [output], node.output[0]))
+            yield helper.make_node("Sum", node.output, [output], node.output[0])
+
     if guarded or leaky:
-        replace_nodes(graph, nodes)
+        rewrite(graph, nodes_for)
 
 
 def leaks(quantizer: Quantizer, qparams: QuantParams) -> bool:

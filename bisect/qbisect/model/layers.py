@@ -15,6 +15,7 @@ PREPROCESSING = "HZ_PREPROCESS_FOR_"  # hb_mapper makes this Conv anew from the 
 
 
 def find_layers(quant: QuantModel) -> Iterator[Layer]:
+    """Not those inside an If, a Loop or a Scan."""
     topology, useful, varying = quant.topology, useful_ranges(quant.graph.graph), varying_tensors(quant.graph.graph)
     # A bias that is quantized on a grid of its own cannot follow its weights.
     odd = {
@@ -31,7 +32,7 @@ def find_layers(quant: QuantModel) -> Iterator[Layer]:
         product = node.op_type in ("MatMul", "Gemm") and values.ndim == 2 and plain | given == given | plain
         outputs_first = bool(window or given.get("transB"))
         axis = 0 if outputs_first else 1
-        if not (index == 1 and (window or product) and node.input[0] in varying and values.size):
+        if not (index == 1 and (window or product) and node.output[0] in varying and values.size):
             continue
         by_output = len(qparams.scales) == values.shape[axis] and qparams.axis % values.ndim == axis
         if node.name.startswith(PREPROCESSING) or not (by_output or len(qparams.scales) == 1):

@@ -39,7 +39,7 @@ def plainly_rounded(float_model: onnx.ModelProto, quant: QuantModel) -> onnx.Mod
     model, found = copy_of(float_model), {weight.tensor for weight in quant.weights}
     topology = Topology(model.graph)
     most = 2 ** (min(qparams.bits for qparams in quant.lost) - 1) - 1
-    by_channel = all(len(qparams.scales) > 1 for qparams in quant.lost)
+    by_channel = all(len(qparams.scales) != 1 for qparams in quant.lost)
     for tensor in (tensor for tensor in model.graph.initializer if tensor.data_type == tensor.FLOAT):
         if tensor.dims[1:] and tensor.name not in found and (user := weight_user(topology, tensor.name)):
             values = values_of(tensor)

@@ -14,6 +14,7 @@ from qbisect.model.guards import add_guards
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import FLOAT, WIDE, Recipe
 from qbisect_workers.graph.edits import CONTRIB, QuantParams, import_contrib
+from qbisect_workers.graph.subgraphs import all_nodes
 from qbisect_workers.graph.weights import Stored
 
 STANDARD_AXIS_OPSET = 13
@@ -23,7 +24,8 @@ BIAS_ROOM = 0.5  # of those codes, for a repaired bias: a kernel adds its produc
 
 
 def mixed_model(quant: QuantModel, recipe: Recipe) -> onnx.ModelProto:
-    return quant.mixed(recipe) if isinstance(quant, NodeQuantModel) else _Mixer(quant, recipe).model
+    model = quant.mixed(recipe) if isinstance(quant, NodeQuantModel) else _Mixer(quant, recipe).model
+    return with_zero_points(quant.halves.narrowed(model) if quant.halves else model)
 
 
 def repaired(quant: QuantModel, recipe: Recipe) -> QuantModel:
@@ -54,7 +56,7 @@ def repaired(quant: QuantModel, recipe: Recipe) -> QuantModel:
 
 def allow_axes(model: onnx.ModelProto) -> onnx.ModelProto:
     """ONNX Runtime's quantizer writes an axis at opsets that have none, and its runtime then refuses the file."""
-    for node in model.graph.node if opset_of(model) < STANDARD_AXIS_OPSET else ():
+    for node in all_nodes(model.graph) if opset_of(model) < STANDARD_AXIS_OPSET else ():
         if node.op_type in (QUANTIZE[0], DEQUANTIZE[0]) and "axis" in attributes(node):
             node.domain = CONTRIB
             import_contrib(model)
@@ -130,7 +132,7 @@ class _Mixer:
         ):
             self._topology.constants[bias].CopyFrom(numpy_helper.from_array(exact_values(quant, bias), bias))
         add_guards(self.model, quant, recipe)
-        with_zero_points(allow_axes(self.model))
+        allow_axes(self.model)
         self.model.graph.ClearField("value_info")
         drop_unused(self.model.graph)
 

@@ -1,13 +1,14 @@
 """Loading an ONNX file into the one form that the rest of the code expects.
 
 In that form nodes are in topological order and have unique names, constants are initializers, no initializer is an
-input, functions are inlined, and external data is loaded. In a job, large constants move to files: graph/weights.py.
+input, functions are inlined, bodies are as bodies.py says, and external data is loaded. In a job, large constants move
+to files: graph/weights.py.
 """
 
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -17,10 +18,11 @@ from onnx import external_data_helper, numpy_helper
 
 from qbisect.errors import InputError, listing
 from qbisect.job import limits
+from qbisect.model.bodies import open_bodies
 from qbisect.model.constants import fold_parameters, hoist_constants
 from qbisect.model.graphs import copy_of, opset_of, replace_nodes
 from qbisect_workers.graph import weights
-from qbisect_workers.graph.subgraphs import bodies, fed_inputs, reads
+from qbisect_workers.graph.subgraphs import all_graphs, all_nodes, bodies, fed_inputs, reads
 from qbisect_workers.runtimes.sessions import ModelError
 
 OLDEST_OPSET = 7  # that onnxruntime runs
@@ -69,9 +71,15 @@ def stand_alone(name: str, content: bytes) -> dict[str, bytes]:
     return dict(zip((name, f"{name}.data"), weights.with_data_file(model, f"{name}.data"), strict=True))
 
 
-def _in_order(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+def _in_order(
+    model: onnx.ModelProto, path: Path, change: Callable[[onnx.GraphProto], None] = lambda _: None
+) -> onnx.ModelProto:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
+    change(model.graph)
+    for body in all_graphs(model.graph)[1:]:
+        own = {name for node in body.node for name in node.output}
+        sort_nodes(body, path, {name for node in body.node for name in reads(node)} - own)
     sort_nodes(model.graph, path)
     _name_nodes(model.graph)
     return model
@@ -95,7 +103,7 @@ def external_files(path: Path, model: onnx.ModelProto | None = None) -> list[Pat
 
 
 def tidy(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    model = _in_order(model, path)
+    model = _in_order(model, path, open_bodies)
     if opset_of(model) < OLDEST_OPSET:
         try:
             model = onnx.version_converter.convert_version(model, 11)
@@ -129,8 +137,8 @@ def _free_fusion_names(graph: onnx.GraphProto) -> None:
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:
-    counts = Counter(node.name for node in graph.node)
-    for node in graph.node:
+    counts = Counter(node.name for node in all_nodes(graph))
+    for node in all_nodes(graph):
         if not node.name or counts[node.name] > 1:
             node.name = f"{node.name or node.op_type}({next(filter(None, node.output), '')})"
 
@@ -160,10 +168,10 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
             yield from _tensors(body)
 
 
-def sort_nodes(graph: onnx.GraphProto, path: Path) -> None:
+def sort_nodes(graph: onnx.GraphProto, path: Path, outer: Iterable[str] = ()) -> None:
     """A topological order that keeps the file's own wherever it can."""
     sparse = (tensor.values for tensor in graph.sparse_initializer)
-    given = {value.name for value in (*graph.input, *graph.initializer, *sparse)}
+    given = {value.name for value in (*graph.input, *graph.initializer, *sparse)}.union(outer)
     missing = [set(reads(node)) - given for node in graph.node]
     readers = defaultdict(list)
     for index, names in enumerate(missing):

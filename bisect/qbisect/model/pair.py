@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +12,24 @@ import onnx
 from onnx import TensorProto, helper
 
 from qbisect.errors import InputError, Unreadable, listing
+from qbisect.model.decisions import DECIDING_OPS as DECIDING_OPS
+from qbisect.model.decisions import FILTERING_OPS, Decisions, FloatPicks
 from qbisect.model.dialects import dialect_of, float16
 from qbisect.model.dialects.hz_ops import in_standard_ops
-from qbisect.model.graphs import LEARNED_OPS, Topology, copy_of, drop_unused, with_shapes
+from qbisect.model.graphs import LEARNED_OPS, Topology, copy_of, opset_of, showing, with_shapes
+from qbisect.model.halves import has_halves, widened
 from qbisect.model.lineage import fingerprint, name_sources, sources_of
 from qbisect.model.measurable import measurable
 from qbisect.model.mixed import allow_axes, mixed_model
 from qbisect.model.noise import Noise
 from qbisect.model.onnx_files import load_as_given, load_model
-from qbisect.model.quant_model import Quantizer, QuantModel
+from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Recipe
 from qbisect.samples import InputSpec
-from qbisect_workers.graph.subgraphs import reads, shape_of, varying_tensors
+from qbisect_workers.graph.subgraphs import shape_of
 from qbisect_workers.runtimes.sessions import ModelError, OrtSession
 
-WEIGHT_ONLY_OPS = ("MatMulNBits", "MatMulBnb4", "DequantizeLinear")
-DECIDING_OPS = ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK", "Multinomial")
-FILTERING_OPS = ("Compress", "NonZero")
+GATHER_ELEMENTS_OPSET = 11
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +40,9 @@ class Pair:
     quant: QuantModel
     noise: Noise  # in place of the random nodes, in the float model and in the quantized model's graph
     unseen: tuple[str, ...] = ()  # nodes behind the compared tensors, whose quantizers may still ruin an output
-    is_source: bool | None = (
-        None  # whether qbisect made the quantized model from these weights; None if another tool did
-    )
+    is_source: bool | None = None  # whether we made the quantized model from these weights; None if another tool did
+    picks: FloatPicks | None = None  # that the quantized model is given, where it has quantizers behind its own
+    own_outputs: tuple[int, ...] | None = None  # for each output of the model, its place among the compared tensors
 
     @property
     def inputs(self) -> list[InputSpec]:
@@ -53,7 +55,8 @@ class Pair:
 
     def measurable(self, model: onnx.ModelProto) -> tuple[onnx.ModelProto, tuple[str, ...]]:
         """A copy of the given or a mixed model, and the names of its outputs that match the float graph's."""
-        return measurable(self.noise.pinned(model), self.quant)
+        model, names = measurable(self.noise.pinned(model), self.quant)
+        return self.picks.given_to(model) if self.picks else model, names
 
     def sized_for(self, shapes: Mapping[str, set[tuple[int, ...]]]) -> "Pair":
         """With each dimension fixed on which all samples agree."""
@@ -77,42 +80,70 @@ class Pair:
         return outputs
 
 
-def load_pair(float_path: Path, quantized_path: Path, *, keep_boxes: bool = False) -> Pair:
-    """With `keep_boxes`, a detector that picks a fixed number of boxes is compared at its own outputs."""
+def load_pair(float_path: Path, quantized_path: Path, *, keep_boxes: bool = False, keep_outputs: bool = False) -> Pair:
+    """With `keep_boxes`, a detector that picks a fixed number of boxes is compared at its own outputs.
+
+    With `keep_outputs`, all the model's outputs are among the compared tensors, unless the picks change their shapes.
+    """
     float_model, quantized = load_model(float_path), load_model(quantized_path)
     dialect = dialect_of(quantized)
     if dialect_of(float_model) not in (None, float16) or _is_mostly_half(float_model):
         own = "Give the float model first. If qbisect made this one, give the model or config that it started from."
         remedy = own if dialect else "The two models are swapped: give the float one first."
         raise InputError(f"{float_path}: this model is quantized. {remedy}")
-    if dialect is None or (dialect is float16 and any(n.op_type in WEIGHT_ONLY_OPS for n in quantized.graph.node)):
-        raise InputError(f"{quantized_path}: {_why_no_groups(quantized)}")
+    if dialect is None:
+        raise InputError(
+            f"{quantized_path}: this is a float model, with no quantizer in it. Give the quantized model second."
+        )
     with reading(float_path):
         runnable = in_standard_ops(float_model)
     unrelated = f"{quantized_path} was not quantized from {float_path}: %s. Give a model and its int8 version."
     _match_inputs(runnable, quantized, unrelated)
     with reading(quantized_path):
-        quant = dialect.read(quantized, runnable)
+        single, halves = widened(quantized) if dialect is not float16 and has_halves(quantized) else (quantized, None)
+        quant = replace(dialect.read(single, runnable), halves=halves)
     _check_related(runnable, quantized, quant, unrelated)
     own, named = fingerprint(float_model), sources_of(quantized)
     if quant.is_qdq:
         name_sources(quant.source, [own])
-    graph = with_shapes(quant.graph)
-    watched, theirs = _matched_outputs(replace(quant, graph=graph), runnable, unrelated, keep_boxes)
+    quant = replace(quant, graph=with_shapes(quant.graph))
+    names, decisions = _matched_outputs(quant, runnable, unrelated), Decisions(quant)
+    shapes = [shape_of(value) or () for value in runnable.graph.output]
+    fixed = not any(node.op_type in ("NonMaxSuppression", *FILTERING_OPS) for node in decisions.nodes)
+    if keep_boxes and any(len(shape) == 3 for shape in shapes) and all(all(shape[1:]) for shape in shapes):
+        watched = list(names)
+    else:
+        watched = list(dict.fromkeys([*(names if keep_outputs and fixed else ()), *decisions.before(names)]))
+    known, in_float = Topology(runnable.graph).producers, partial(_float_name, quant, names)
+    if lacking := [in_float(name) for name in watched if in_float(name) not in known]:
+        raise InputError(
+            unrelated % f"the float model has no tensor {lacking[0]}, which an integer output is made from"
+        )
     noise = Noise.shared_by(runnable, quantized, never_fed_back(runnable))
-    if (pinned := noise.pinned(graph)) is not graph:
-        graph = with_shapes(pinned)
-    graph = showing(graph, watched)
+    graph, picks, unseen = noise.pinned(quant.graph), None, decisions.unseen(watched)
+    if unseen and quant.is_qdq and decisions.nodes and opset_of(graph) >= GATHER_ELEMENTS_OPSET:
+        changed, ends = decisions.behind(unseen), [*names, *(name for node in decisions.nodes for name in node.input)]
+        watched = list(dict.fromkeys([*watched, *(n for n in ends if n in changed and in_float(n) in known)]))
+        picks, changed = FloatPicks.of(graph, decisions.nodes), set(watched)
+        graph, unseen = picks.given_to(graph), [q for q in unseen if changed.isdisjoint(decisions.behind([q]))]
+    graph = showing(graph if graph is quant.graph else with_shapes(graph), watched)
     alive = Topology(graph.graph).producers
     quantizers = tuple(quantizer for quantizer in quant.quantizers if quantizer.tensor_id in alive)
     if not quantizers:
         raise InputError(f"{quantized_path}: no quantizer lies before its float outputs. Quantize its activations too.")
-    unseen = tuple(q.node for q in quant.quantizers if q.tensor_id not in alive and _is_joined(quant, q))
-    quant = replace(
-        quant, graph=graph, quantizers=quantizers, weights=tuple(w for w in quant.weights if w.tensor_id in alive)
+    return Pair(
+        float_path,
+        quantized_path,
+        showing(noise.pinned(runnable), list(map(in_float, watched))),
+        replace(
+            quant, graph=graph, quantizers=quantizers, weights=tuple(w for w in quant.weights if w.tensor_id in alive)
+        ),
+        noise,
+        tuple(dict.fromkeys(q.node for q in unseen if q.qparams.bits < 16)),
+        own in named if named else None,
+        picks,
+        tuple(map(watched.index, names)) if set(names) <= set(watched) and not picks else None,
     )
-    shown = showing(noise.pinned(runnable), theirs)
-    return Pair(float_path, quantized_path, shown, quant, noise, unseen, own in named if named else None)
 
 
 @contextmanager
@@ -127,15 +158,6 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def showing(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
-    """A copy with these tensors as its outputs."""
-    shown = copy_of(model)
-    shown.graph.ClearField("output")
-    shown.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-    drop_unused(shown.graph)
-    return shown
-
-
 def input_specs(model: onnx.ModelProto) -> list[InputSpec]:
     return [
         InputSpec(value.name, helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type), shape_of(value))
@@ -147,25 +169,10 @@ def output_names(model: onnx.ModelProto) -> tuple[str, ...]:
     return tuple(value.name for value in model.graph.output)
 
 
-def _is_joined(quant: QuantModel, quantizer: Quantizer) -> bool:
-    """Whether one 8-bit scale serves several tensors, such as boxes, scores and classes."""
-    producer = quant.producer(quantizer)
-    return quantizer.qparams.bits < 16 and producer is not None and producer.op_type == "Concat"
-
-
 def _is_mostly_half(model: onnx.ModelProto) -> bool:
     """A float32 model may only store its weights so, each behind a Cast."""
     halves = {tensor.name for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT16}
     return any(node.op_type in LEARNED_OPS and not halves.isdisjoint(node.input) for node in model.graph.node)
-
-
-def _why_no_groups(model: onnx.ModelProto) -> str:
-    if any(node.op_type in WEIGHT_ONLY_OPS for node in model.graph.node):
-        return (
-            "it is quantized in its weights alone, which qbisect cannot search. "
-            "Quantize its activations too, with quantize_static or quantize_dynamic."
-        )
-    return "this is a float model, with no quantizer in it. Give the quantized model second."
 
 
 def _match_inputs(float_model: onnx.ModelProto, quantized: onnx.ModelProto, unrelated: str) -> None:
@@ -220,58 +227,19 @@ def _check_related(float_model: onnx.ModelProto, quantized: onnx.ModelProto, qua
         raise InputError(unrelated % "their weights have different shapes")
 
 
-def _matched_outputs(
-    quant: QuantModel, float_model: onnx.ModelProto, unrelated: str, keep_boxes: bool
-) -> tuple[list[str], list[str]]:
-    """The tensors to compare, in the quantized model's graph and in the float model."""
+def _matched_outputs(quant: QuantModel, float_model: onnx.ModelProto, unrelated: str) -> dict[str, str]:
+    """The name of each output in the quantized model's graph, and in the float model."""
     ours, theirs = list(quant.graph.graph.output), list(float_model.graph.output)
     by_name = {value.name: value for value in theirs}
     if all(value.name in by_name for value in ours):
         theirs = [by_name[value.name] for value in ours]
     if len(ours) != len(theirs) or not all(map(_compatible, ours, theirs)):
         raise InputError(unrelated % f"it gives {_described(ours)}, and the float model {_described(theirs)}")
-    names = {our.name: their.name for our, their in zip(ours, theirs, strict=True)}
-    shapes = [shape_of(value) or () for value in theirs]
-    if keep_boxes and any(len(shape) == 3 for shape in shapes) and all(all(shape[1:]) for shape in shapes):
-        return list(names), list(names.values())
-    known = Topology(float_model.graph).producers
-    matched = {}
-    for name in _before_decisions(quant):
-        tensor_id = name if name in quant.by_id else quant.topology.producers[name].input[0]
-        matched[name] = names.get(name) or (quant.by_id[tensor_id].tensor if tensor_id in quant.by_id else name)
-        if matched[name] not in known:
-            raise InputError(
-                unrelated % f"the float model has no tensor {matched[name]}, which an integer output is made from"
-            )
-    return list(matched), list(matched.values())
+    return {our.name: their.name for our, their in zip(ours, theirs, strict=True)}
 
 
-def _before_decisions(quant: QuantModel) -> list[str]:
-    """The outputs, but for one that is picked by an ArgMax, NMS or threshold: the float tensors that it is picked from.
-
-    A pick changes in jumps, so it says little about how much error there is.
-    """
-    graph, topology = quant.graph.graph, quant.topology
-    varying, picked = varying_tensors(graph), set[str]()
-
-    def is_float(name: str) -> bool:
-        kind = topology.values[name].type.tensor_type.elem_type if name in topology.values else TensorProto.UNDEFINED
-        return kind in (TensorProto.FLOAT, TensorProto.UNDEFINED)
-
-    for node in graph.node:
-        decides = node.op_type in FILTERING_OPS or (node.op_type in DECIDING_OPS and is_float(node.input[0]))
-        if (decides and node.output[0] in varying) or (
-            node.op_type not in LEARNED_OPS and not picked.isdisjoint(reads(node))
-        ):
-            picked.update(node.output)
-    found, seen, pending = [], set(), [value.name for value in graph.output]
-    for name in pending:
-        node = topology.producers.get(name)
-        if node is None or name in seen or name not in varying or node.op_type in ("Shape", "Size"):
-            continue
-        seen.add(name)
-        if is_float(name) and name not in picked:
-            found.append(name)
-        else:
-            pending += reads(node)
-    return found
+def _float_name(quant: QuantModel, outputs: Mapping[str, str], name: str) -> str:
+    node = quant.topology.producers.get(name)
+    tensor_id = name if name in quant.by_id or node is None else "".join(node.input[:1])
+    is_rounded = tensor_id in quant.by_id and (tensor_id == name or (node is not None and node.op_type == "Identity"))
+    return outputs.get(name) or (quant.by_id[tensor_id].tensor if is_rounded else name)

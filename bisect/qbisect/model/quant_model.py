@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 
 from qbisect.model.graphs import MOVING_OPS, Topology, data_inputs
+from qbisect.model.halves import Halves
 from qbisect.model.recipe import FLOAT, Recipe
 from qbisect_workers.graph.edits import Edit, HalfParams, Quantize, QuantParams, Swap
 
@@ -97,6 +98,7 @@ class QuantModel:
     applied: Recipe = field(default_factory=Recipe)  # what led from the user's model to this one
     mended: tuple[Weight, ...] = ()  # the biases that it repaired
     lost: tuple[QuantParams, ...] = ()  # of the weights that were not found in the float model, and so stay rounded
+    halves: Halves | None = None  # what is float16 in the user's file, and float32 in `graph` and `source`
     calibrated: ClassVar[bool] = True  # whether its activations have fixed ranges
 
     @property

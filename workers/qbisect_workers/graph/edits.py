@@ -3,7 +3,7 @@
 producer -> tensor -> readers      becomes      producer -> [edit] -> tensor -> readers
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from qbisect_workers.graph.subgraphs import rewrite
 from qbisect_workers.graph.weights import tensor_in
 
 CONTRIB = "com.microsoft"  # its Q/DQ take 16 bits and an axis at every opset
@@ -120,7 +121,7 @@ class QuantParams:
 
 @dataclass(frozen=True)
 class ExactGrid(QuantParams):
-    """Holds every value. Like the two kinds below it has no scale, and encodes a value as the one that it rounds to."""
+    """Holds every value. Like the kinds below it has no scale, and encodes a value as the one that it rounds to."""
 
     scales: tuple[float, ...] = ()
     zero_points: tuple[int, ...] = ()
@@ -155,6 +156,19 @@ class DynamicGrid(ExactGrid):
     def encode(self, values: np.ndarray) -> np.ndarray:
         qparams = QuantParams((), (), 8, False).spanning(values.min(initial=0), values.max(initial=0))
         return qparams.decode(qparams.encode(values))
+
+
+@dataclass(frozen=True)
+class BlockGrid(ExactGrid):
+    """Symmetric int8, over the range that each block of neighbouring values has in each run."""
+
+    bits: int = 8
+    block: int = 32  # it divides the length of the last axis
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        blocks = values.reshape(-1, self.block)
+        steps = np.abs(blocks).max(axis=1, keepdims=True) / 127
+        return (steps_of(blocks, steps) * steps).reshape(values.shape)
 
 
 @dataclass(frozen=True)
@@ -204,15 +218,15 @@ Edit = Quantize | Clamp | Swap | Offset
 def apply_edits(model: onnx.ModelProto, edits: Iterable[Edit], swaps: Mapping[str, np.ndarray]) -> None:
     """Edit the model in place. Each tensor must be a node's output, and takes one edit at most."""
     graph, by_tensor = model.graph, {edit.tensor: edit for edit in edits}
-    nodes = []
-    for node in graph.node:
-        nodes.append(node)
+
+    def edited(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+        yield node
         for index, tensor in enumerate(node.output):
             if tensor in by_tensor:
                 node.output[index] = f"{tensor}::unedited"
-                nodes += _edit_nodes(graph, by_tensor[tensor], node.output[index], swaps)
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+                yield from _edit_nodes(graph, by_tensor[tensor], node.output[index], swaps)
+
+    rewrite(graph, edited)
     import_contrib(model)
 
 
@@ -252,6 +266,21 @@ def _edit_nodes(
                 helper.make_node("DynamicQuantizeLinear", [source], parts),
                 helper.make_node("DequantizeLinear", parts, [edit.tensor], domain=CONTRIB),
             ]
+        case Quantize(qparams=BlockGrid(block=block)):  # in ops that have one form at all opsets from 11
+            at = {role: f"{edit.tensor}::{role}" for role in "blocks sizes peaks most steps x codes y shape".split()}  # noqa: SIM905
+            steps = [
+                ("Reshape", [source, constant("rows", np.array([-1, 1, block], np.int64))], at["blocks"]),
+                ("Abs", [at["blocks"]], at["sizes"]),
+                ("GlobalMaxPool", [at["sizes"]], at["peaks"]),
+                ("Max", [at["peaks"], constant("least", np.array(1e-30, np.float32))], at["most"]),
+                ("Div", [at["most"], constant("top", np.array(127, np.float32))], at["steps"]),
+                ("Div", [at["blocks"], at["steps"]], at["x"]),
+                ("Round", [at["x"]], at["codes"]),
+                ("Mul", [at["codes"], at["steps"]], at["y"]),
+                ("Shape", [source], at["shape"]),
+                ("Reshape", [at["y"], at["shape"]], edit.tensor),
+            ]
+            return [helper.make_node(op, inputs, [output]) for op, inputs, output in steps]
         case Quantize(qparams=HalfParams()):
             return [
                 helper.make_node("Cast", [source], [f"{edit.tensor}::codes"], to=onnx.TensorProto.FLOAT16),

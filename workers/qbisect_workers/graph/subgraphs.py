@@ -1,7 +1,7 @@
 """Cutting a model into subgraphs that run on their own."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -22,6 +22,45 @@ def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     """The graphs inside an If, Loop or Scan."""
     attributes = node.attribute[:]  # far quicker than to walk through the message itself
     return iter([attribute.g for attribute in attributes if attribute.type == onnx.AttributeProto.GRAPH])
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """At any depth. The nodes of a body come before the node that holds it."""
+    for node in graph.node:
+        for body in bodies(node):
+            yield from all_nodes(body)
+        yield node
+
+
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    return [graph, *(body for node in all_nodes(graph) for body in bodies(node))]
+
+
+def rewrite(graph: onnx.GraphProto, nodes_for: Callable[[onnx.NodeProto], Iterable[onnx.NodeProto]]) -> None:
+    """Put other nodes in the place of each, in the order of `all_nodes`."""
+    nodes: list[onnx.NodeProto] = []
+    for node in graph.node:
+        for body in bodies(node):
+            rewrite(body, nodes_for)
+        nodes += nodes_for(node)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+
+
+def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """Tensors, at any depth."""
+    for each in all_graphs(graph):
+        for value in (*each.input, *each.output, *each.initializer, *each.value_info):
+            value.name = names.get(value.name, value.name)
+        for tensors in (tensors for node in each.node for tensors in (node.input, node.output)):
+            tensors[:] = [names.get(name, name) for name in tensors]
+
+
+def inner_tensors(node: onnx.NodeProto) -> list[str]:
+    """All that the bodies of a node take or compute."""
+    graphs = [graph for body in bodies(node) for graph in all_graphs(body)]
+    inputs = [value.name for graph in graphs for value in graph.input]
+    return inputs + [name for graph in graphs for inner in graph.node for name in inner.output]
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
@@ -63,7 +102,7 @@ class Segment:
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    tensors: frozenset[str]  # all that it computes, from constants too
+    tensors: frozenset[str]  # all that it computes, from constants and inside bodies too
     alive: frozenset[str]  # what it and all later segments need from earlier ones: the cut before it
 
 
@@ -147,7 +186,9 @@ class Extractor:
             alive = frozenset(name for name, last in last_read.items() if born[name] < start <= last)
             outputs = [name for name, last in last_read.items() if start <= born[name] < end <= last]
             nodes, inputs = self.ancestry(outputs, alive)
-            tensors = frozenset(name for index in nodes for name in graph.node[index].output)
+            tensors = frozenset(
+                name for at in nodes for name in (*graph.node[at].output, *inner_tensors(graph.node[at]))
+            )
             if outputs:
                 segments.append(Segment(tuple(inputs), tuple(outputs), tensors, alive))
         return segments

@@ -8,6 +8,7 @@ import hashlib
 import math
 import os
 import re
+import threading
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -81,7 +82,8 @@ def tensor_of(values: np.ndarray, name: str) -> TensorProto:
     content = np.ascontiguousarray(values).data
     path = folder() / f"{PREFIX}{hashlib.sha256(content).hexdigest()[:32]}"
     if not path.exists():
-        draft = path.with_suffix(f".{os.getpid()}")  # another worker may be about to map the same file
+        # Another worker or thread may be about to map the same file.
+        draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
         draft.write_bytes(content)
         draft.replace(path)
     tensor = TensorProto(name=name, dims=values.shape, data_type=helper.np_dtype_to_tensor_dtype(values.dtype))

@@ -13,6 +13,7 @@ import onnx
 
 from qbisect_workers.graph.condensing import condensed
 from qbisect_workers.graph.edits import Edit, Offset, apply_edits
+from qbisect_workers.graph.outputs import add_outputs
 from qbisect_workers.graph.repeats import Repeats
 from qbisect_workers.graph.subgraphs import Extractor, declare_inputs, fed_inputs, shape_of
 from qbisect_workers.graph.weights import bytes_outside
@@ -91,7 +92,7 @@ class Simulator:
             model = onnx.ModelProto()
             model.CopyFrom(self._subgraphs[index])
             apply_edits(model, edits, self._swaps)
-            model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in shown if name not in segment.outputs)
+            add_outputs(model.graph, [name for name in shown if name not in segment.outputs])
             model = model if edits else condensed(model, self.extractor.values)
             declare_inputs(model, tensors, shapes)
             return OrtSession(model)

@@ -15,6 +15,7 @@ import onnxruntime as ort
 
 from qbisect.model.graphs import MOVING_OPS, Topology, attributes
 from qbisect_workers.graph.edits import QuantParams
+from qbisect_workers.graph.subgraphs import all_nodes
 from qbisect_workers.graph.weights import Stored, lean
 from qbisect_workers.runtimes.sessions import OrtSession, session_options
 
@@ -96,8 +97,8 @@ class FloatModel:
         self._topology = Topology(model.graph)
         self._given = Constants(model.graph)
         self.tensors = {*self._topology.producers, *self._topology.values}
-        self.copies = {node.output[0] for node in model.graph.node if node.op_type == "Identity"}
-        self._nodes = {node.name: node for node in model.graph.node}
+        self.copies = {node.output[0] for node in all_nodes(model.graph) if node.op_type == "Identity"}
+        self._nodes = {node.name: node for node in all_nodes(model.graph)}
 
     @cached_property
     def _folded(self) -> Constants:

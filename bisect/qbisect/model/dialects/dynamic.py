@@ -1,14 +1,15 @@
-"""The output of ONNX Runtime's quantize_dynamic, which finds each activation's range anew for each sample.
+"""Models with no fixed ranges: quantize_dynamic's, which finds them anew for each sample, and weight-only ones.
 
     x -> DynamicQuantizeLinear -> MatMulInteger -> Cast -> Mul -> y       is       x -> tensor id -> MatMul -> y
     table's codes -> Gather -> DQ -> y                                    is       Gather -> tensor id -> y
+    x -> MatMulNBits -> y                                                 is       x -> tensor id -> MatMul -> y
 
 Each such chain is a unit. A mixed model has the nodes on the right in place of some of them.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 
 import numpy as np
@@ -18,23 +19,26 @@ from onnx import helper
 from qbisect.errors import Unreadable
 from qbisect.model.by_node import NodeQuantModel, Unit
 from qbisect.model.dialects.alignment import FloatModel, Rounded
-from qbisect.model.graphs import Topology, add_constant, copy_of, drop_unused, replace_nodes
+from qbisect.model.dialects.packed import PACKED_OPS, Unpacked, is_packed, unpacked
+from qbisect.model.graphs import Topology, add_constant, copy_of, drop_unused
 from qbisect.model.guards import can_be_unsigned
 from qbisect.model.quant_model import Alignment, Quantizer, QuantModel, Weight
 from qbisect.model.recipe import FLOAT, Format, Recipe
-from qbisect_workers.graph.edits import DynamicGrid, Edit, QuantParams
-from qbisect_workers.graph.subgraphs import bodies
+from qbisect_workers.graph.edits import DynamicGrid, Edit, ExactGrid, QuantParams
+from qbisect_workers.graph.subgraphs import all_nodes, rewrite
 from qbisect_workers.graph.weights import Stored
 
 QUANTIZE = "DynamicQuantizeLinear"
 INTEGER_OPS = ("MatMulInteger", "ConvInteger")
 FUSED_OPS = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
-UNREADABLE_OPS = (QUANTIZE, *INTEGER_OPS, *FUSED_OPS, "DynamicQuantizeLSTM", "QAttention", "QEmbedLayerNormalization")
+UNREADABLE_OPS = (QUANTIZE, *INTEGER_OPS, *FUSED_OPS, *PACKED_OPS, "QAttention", "QEmbedLayerNormalization")
+WIDEST_STEP = 3  # times the largest weight over the number of codes: 2 for even steps, and more for those of NF4
 ADVICE = 'Quantize the model as it was exported, with op_types_to_quantize=["MatMul", "Conv", "Gather"].'
 
 
 def recognises(model: onnx.ModelProto) -> bool:
-    return any(node.op_type in UNREADABLE_OPS for node in model.graph.node)
+    topology = Topology(model.graph)
+    return any(node.op_type in UNREADABLE_OPS or is_packed(topology, node) for node in all_nodes(model.graph))
 
 
 def read(model: onnx.ModelProto, float_model: onnx.ModelProto) -> QuantModel:
@@ -50,7 +54,7 @@ class _Chain:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DynamicTwin(NodeQuantModel):
+class DynamicModel(NodeQuantModel):
     chains: Mapping[str, _Chain]  # by output
 
     @cached_property
@@ -74,7 +78,7 @@ class DynamicTwin(NodeQuantModel):
         _store_unsigned(
             graph, {c.stored[tensor_id] for c in self.chains.values() for tensor_id in unsigned & c.stored.keys()}
         )
-        replace_nodes(graph, (new for node in graph.node for new in _or_float(node, floats)))
+        rewrite(graph, partial(_or_float, chains=floats))
         read = {name for chain in floats.values() for node in chain.nodes for name in node.input}
         read -= {tensor.name for tensor in graph.initializer}
         graph.initializer.extend(tensor for name, tensor in self.topology.constants.items() if name in read)
@@ -89,13 +93,25 @@ class DynamicTwin(NodeQuantModel):
 
 
 def _or_float(node: onnx.NodeProto, chains: Mapping[str, _Chain]) -> Sequence[onnx.NodeProto]:
-    return chains[node.output[0]].nodes if node.output[0] in chains else [node]
+    return chains[_first_output(node)].nodes if _first_output(node) in chains else [node]
+
+
+def _first_output(node: onnx.NodeProto) -> str:
+    """An LSTM may leave its first ones out."""
+    return next(filter(None, node.output), "")
+
+
+def _with_bias(layer: onnx.NodeProto, bias: str) -> list[onnx.NodeProto]:
+    if not bias:
+        return [layer]
+    output, layer.output[0] = layer.output[0], f"{layer.output[0]}_product"
+    return [layer, helper.make_node("Add", [layer.output[0], bias], [output])]
 
 
 def _store_unsigned(graph: onnx.GraphProto, stored: set[tuple[str, str]]) -> None:
     """The same values, which no x86 kernel saturates on."""
     topology = Topology(graph)
-    for node in (node for node in graph.node if node.op_type in ("MatMulInteger", *FUSED_OPS)):
+    for node in (node for node in all_nodes(graph) if node.op_type in ("MatMulInteger", *FUSED_OPS)):
         for names in (names for names in stored if set(names) <= set(node.input)):
             for name in names:
                 codes = np.asarray(topology.array(name).astype(int) + 128, np.uint8)
@@ -114,25 +130,25 @@ class _Reader:
         self.constants = 0
 
     def quant(self) -> QuantModel:
-        for node in self.source.graph.node:
+        for node in all_nodes(self.source.graph):
             if node.op_type in INTEGER_OPS:
                 self.read_integer_op(node)
             elif node.op_type in FUSED_OPS:
                 self.read_fused_op(node)
-            elif node.op_type == "DequantizeLinear":
+            elif is_packed(self.topology, node):
+                self.read_packed(_first_output(node), unpacked(self.source, self.topology, node))
+            elif node.op_type == "DequantizeLinear" and self.is_lookup(node):
                 self.read_lookup(node)
         graph = self.model.graph
-        replace_nodes(graph, (new for node in self.source.graph.node for new in _or_float(node, self.chains)))
+        rewrite(graph, partial(_or_float, chains=self.chains))
         drop_unused(graph)
-        pending = list(graph.node)
-        for node in pending:
-            pending += [inner for body in bodies(node) for inner in body.node]
+        for node in all_nodes(graph):
             if node.op_type in UNREADABLE_OPS:
                 raise Unreadable(f"{node.name} is a {node.op_type} that cannot be run apart. {ADVICE}")
         found = sum(quantizer.tensor in self.floats.tensors for quantizer in self.quantizers)
         alignment = Alignment(len(self.quantizers), found, self.constants, self.constants - len(self.lost))
         parts = tuple(self.quantizers), tuple(self.weights), self.swaps, alignment, self.source
-        return DynamicTwin("dynamic", self.model, *parts, lost=tuple(self.lost), chains=self.chains)
+        return DynamicModel("dynamic", self.model, *parts, lost=tuple(self.lost), chains=self.chains)
 
     def read_integer_op(self, node: onnx.NodeProto) -> None:
         last = self.topology.users(node.output[0], through=("Cast",))
@@ -156,7 +172,7 @@ class _Reader:
         self, node: onnx.NodeProto, output: str, operands: Sequence[tuple[str, str, str]], bias: str = ""
     ) -> None:
         op = "Conv" if node.op_type == "ConvInteger" else "MatMul"
-        layer = helper.make_node(op, [], [f"{output}_product" if bias else output], node.name.removesuffix("_quant"))
+        layer = helper.make_node(op, [], [output], node.name.removesuffix("_quant"))
         layer.attribute.extend(node.attribute if op == "Conv" else ())
         # A Gemm was split into a MatMul and an Add.
         name = self.floats.node_name(layer, output.removesuffix("_MatMul").removesuffix("quant_scaled_output"))
@@ -166,11 +182,36 @@ class _Reader:
             layer.input.append(tensor_id)
             if codes in self.topology.constants:
                 qparams = self.qparams(codes, scale, zero, 0 if op == "Conv" else -1)
-                self.read_weights(chain, tensor_id, codes, qparams, layer, name)
+                self.read_weights(chain, tensor_id, codes, qparams, self.rounded(codes, qparams), layer, name)
                 chain.stored[tensor_id] = codes, zero
             else:
                 self.read_input(chain, tensor_id, codes, scale, zero, name)
-        chain.nodes += [layer, *([helper.make_node("Add", [layer.output[0], bias], [output])] if bias else [])]
+        chain.nodes += _with_bias(layer, bias)
+
+    def read_packed(self, output: str, packed: Unpacked) -> None:
+        layer, chain = packed.layer, self.chains.setdefault(output, _Chain())
+        name = self.floats.node_name(layer, output)
+        for index, values in packed.weights.items():
+            across = (0,) if layer.op_type == "MatMul" else tuple(range(1, values.ndim))
+            steps = np.abs(values).max(axis=across, keepdims=True) * WIDEST_STEP / 2**packed.bits
+            rounded, tensor_id = Rounded(values, steps, np.zeros(values.shape, bool)), f"{output}::weights{index}"
+            qparams = ExactGrid(bits=packed.bits, signed=False)
+            self.read_weights(chain, tensor_id, layer.input[index], qparams, rounded, layer, name)
+            layer.input[index] = tensor_id
+        tensor_id, tensor = f"{output}::input", output if layer.op_type == "Gather" else layer.input[0]
+        if layer.op_type == "Gather":
+            layer.output[0], ends = f"{output}::rows", [(f"{output}::rows", tensor_id), (tensor_id, output)]
+            chain.nodes += [layer, *(helper.make_node("Identity", [one], [other]) for one, other in ends)]
+        else:
+            chain.nodes.append(helper.make_node("Identity", [tensor], [tensor_id]))
+            layer.input[0] = tensor_id
+            chain.nodes += _with_bias(layer, packed.bias)
+        chain.tensor_ids.append(tensor_id)
+        self.quantizers.append(Quantizer(tensor_id, tensor, name, packed.rounding))
+
+    def is_lookup(self, node: onnx.NodeProto) -> bool:
+        """Not the DQ of a layer's weights, which is read with that layer, nor one of an integer input."""
+        return node.input[0] in self.topology.producers
 
     def read_lookup(self, node: onnx.NodeProto) -> None:
         codes, scale, zero = [*node.input, ""][:3]
@@ -191,7 +232,8 @@ class _Reader:
         qparams: QuantParams = DynamicGrid()
         if codes in self.topology.constants:
             qparams = self.qparams(codes, scale, zero, 0)
-            source = self.held(f"{tensor_id}_table", codes, qparams, moves[-1] if moves else None)[0]
+            source = f"{tensor_id}_table"
+            self.hold(source, codes, qparams, self.rounded(codes, qparams), moves[-1] if moves else None)
             chain.work += self.topology.elements(codes) or 0
         elif scale and not (node and node.op_type == QUANTIZE):
             raise Unreadable(f"{name} takes integers from a node that cannot be run apart. {ADVICE}")
@@ -207,31 +249,35 @@ class _Reader:
         self.quantizers.append(Quantizer(tensor_id, tensor, name, qparams))
 
     def read_weights(
-        self, chain: _Chain, tensor_id: str, codes: str, qparams: QuantParams, user: onnx.NodeProto, name: str
+        self,
+        chain: _Chain,
+        tensor_id: str,
+        codes: str,
+        qparams: QuantParams,
+        rounded: Rounded,
+        user: onnx.NodeProto,
+        name: str,
     ) -> None:
-        held, tensor, rounded = self.held(f"{tensor_id}_float", codes, qparams, user)
-        chain.nodes.append(helper.make_node("Identity", [held], [tensor_id]))
-        if tensor:
+        chain.nodes.append(helper.make_node("Identity", [f"{tensor_id}_float"], [tensor_id]))
+        if tensor := self.hold(f"{tensor_id}_float", codes, qparams, rounded, user):
             chain.tensor_ids.append(tensor_id)
-            self.swaps[tensor_id] = rounded
-            self.weights.append(Weight(tensor_id, tensor, name, qparams, rounded.size))
-        chain.work += rounded.size
+            self.swaps[tensor_id] = rounded.values
+            self.weights.append(Weight(tensor_id, tensor, name, qparams, rounded.values.size))
+        chain.work += rounded.values.size
 
-    def held(
-        self, name: str, codes: str, qparams: QuantParams, user: onnx.NodeProto | None
-    ) -> tuple[str, str, np.ndarray]:
-        """A new constant with the float values; their name, if the float model has them; and the rounded values."""
+    def rounded(self, codes: str, qparams: QuantParams) -> Rounded:
         stored = self.topology.array(codes)
-        values = qparams.decode(stored)
         ends = (stored <= qparams.codes[0] + 1) | (stored >= qparams.codes[1])
-        tensor, exact = self.floats.constant(
-            codes, Rounded(values, qparams.along(qparams.scales, values.ndim), ends), user
-        )
+        return Rounded(qparams.decode(stored), qparams.along(qparams.scales, stored.ndim), ends)
+
+    def hold(self, name: str, codes: str, qparams: QuantParams, rounded: Rounded, user: onnx.NodeProto | None) -> str:
+        """Adds a constant with the float values. Returns their name in the float model, if that has them."""
+        tensor, exact = self.floats.constant(codes, rounded, user)
         self.constants += 1
         if exact is None:
             self.lost.append(qparams)
-        add_constant(self.model.graph, name, values if exact is None else exact)
-        return name, "" if exact is None else tensor, values
+        add_constant(self.model.graph, name, rounded.values if exact is None else exact)
+        return "" if exact is None else tensor
 
     def qparams(self, codes: str, scale: str, zero: str, axis: int) -> QuantParams:
         if not {scale, zero or scale} <= self.topology.constants.keys():

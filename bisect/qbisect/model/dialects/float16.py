@@ -15,28 +15,26 @@ from itertools import count
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper
 
 from qbisect.errors import Unreadable
 from qbisect.model.by_node import NodeQuantModel, Unit
 from qbisect.model.constants import hoist_constants
 from qbisect.model.dialects.alignment import FloatModel, Rounded
 from qbisect.model.graphs import Topology, copy_of, drop_unused, replace_nodes
+from qbisect.model.halves import HALF, SINGLE, half_tensors, has_halves, widen_attributes, with_single_ends
 from qbisect.model.quant_model import WEIGHTED_OPS, Alignment, Quantizer, QuantModel, Weight
 from qbisect.model.recipe import Recipe
 from qbisect_workers.graph.edits import HalfParams
 from qbisect_workers.graph.subgraphs import bodies, reads
 from qbisect_workers.graph.weights import Stored, tensor_of, values_of
 
-HALF, SINGLE = TensorProto.FLOAT16, TensorProto.FLOAT
 SMALLEST, LARGEST = 1.2e-7, 1e4  # converters move constants into this range
 WEIGHTED_COST = 4.0  # such a node does most of the work
 
 
 def recognises(model: onnx.ModelProto) -> bool:
-    return any(tensor.data_type == HALF for tensor in model.graph.initializer) or any(
-        attribute.name == "to" and attribute.i == HALF for node in model.graph.node for attribute in node.attribute
-    )
+    return has_halves(model)
 
 
 def read(model: onnx.ModelProto, float_model: onnx.ModelProto) -> QuantModel:
@@ -74,11 +72,11 @@ def read(model: onnx.ModelProto, float_model: onnx.ModelProto) -> QuantModel:
     drop_unused(graph)
     constants = sum(name in topology.constants and bool(topology.readers[name]) for name in halves)
     alignment = Alignment(len(quantizers), sum(q.tensor in floats.tensors for q in quantizers), constants, found)
-    return HalfTwin("float16", plain, tuple(quantizers), tuple(weights), swaps, alignment, model)
+    return HalfModel("float16", plain, tuple(quantizers), tuple(weights), swaps, alignment, model)
 
 
 @dataclass(frozen=True, eq=False)
-class HalfTwin(NodeQuantModel):
+class HalfModel(NodeQuantModel):
     @cached_property
     def units(self) -> Sequence[Unit]:
         """A tensor and its copies, with the constants of the nodes that make them."""
@@ -102,7 +100,7 @@ class HalfTwin(NodeQuantModel):
         model = copy_of(model)
         hoist_constants(model.graph)
         halves = _halves(model)
-        return _with_single_ends(_in_single(model, halves, set(), {}, everywhere=True))
+        return with_single_ends(_in_single(model, halves, set(), {}, everywhere=True))
 
     def _makes_frozen(self, node: onnx.NodeProto) -> bool:
         quantizer = self.by_id.get(node.output[0].removesuffix("::unrounded"))
@@ -110,16 +108,11 @@ class HalfTwin(NodeQuantModel):
 
 
 def _halves(model: onnx.ModelProto) -> set[str]:
-    """The float16 tensors. A node whose types cannot be inferred is taken to give what it gets first."""
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    kinds = {name: value.type.tensor_type.elem_type for name, value in Topology(graph).values.items()}
-    kinds |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    for node in graph.node:
-        for name in (name for name in node.output if name and not kinds.get(name)):
-            kinds[name] = kinds.get("".join(node.input[:1]), 0)
-        if any(bodies(node)) and any(kinds.get(name) == HALF for name in (*reads(node), *node.output)):
+    halves = half_tensors(model)
+    for node in model.graph.node:
+        if any(bodies(node)) and not halves.isdisjoint((*reads(node), *node.output)):
             raise Unreadable(f"{node.name} is a {node.op_type} in float16. Convert the model with that node blocked.")
-    return {name for name, kind in kinds.items() if kind == HALF}
+    return halves
 
 
 def _in_single(
@@ -153,35 +146,12 @@ def _in_single(
         inputs, outputs = ({name: single(name) for name in names} for names in (node.input, node.output))
         nodes += [cast(old, new, SINGLE) for old, new in inputs.items() if old != new]
         node.input[:], node.output[:] = [inputs[name] for name in node.input], [outputs[name] for name in node.output]
-        _widen_attributes(node)
+        widen_attributes(node)
         nodes += [node, *(cast(new, old, HALF) for old, new in outputs.items() if old != new)]
     replace_nodes(graph, nodes)
     graph.ClearField("value_info")
     for value in (value for value in (*graph.input, *graph.output) if value.name in singles):
         value.type.tensor_type.elem_type = SINGLE
-    return model
-
-
-def _widen_attributes(node: onnx.NodeProto) -> None:
-    for attribute in node.attribute:
-        if attribute.name in ("to", "dtype") and attribute.i == HALF:
-            attribute.i = SINGLE
-        elif attribute.t.data_type == HALF:
-            attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(np.float32)))
-
-
-def _with_single_ends(model: onnx.ModelProto) -> onnx.ModelProto:
-    """It takes the float model's samples. Its float16 outputs become float32, under the same names."""
-    graph, constants = model.graph, {tensor.name for tensor in model.graph.initializer}
-    for values in (graph.input, graph.output):
-        for value in (v for v in values if v.type.tensor_type.elem_type == HALF and v.name not in constants):
-            name, inner, value.type.tensor_type.elem_type = value.name, f"{value.name}::half", SINGLE
-            for names in (names for node in graph.node for names in (node.input, node.output) if name in names):
-                names[:] = [inner if old == name else old for old in names]
-            if value in graph.input:
-                graph.node.insert(0, helper.make_node("Cast", [name], [inner], to=HALF))
-            else:
-                graph.node.append(helper.make_node("Cast", [inner], [name], to=SINGLE))
     return model
 
 

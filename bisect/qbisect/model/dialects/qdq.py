@@ -10,9 +10,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from qbisect.errors import Unreadable
 from qbisect.model.dialects.alignment import CLAMPS, NO_CLAMP, FloatModel, Rounded, clip_bounds
-from qbisect.model.graphs import Topology, add_constant, attributes, copy_of, drop_unused, opset_of, replace_nodes
+from qbisect.model.graphs import Topology, add_constant, attributes, copy_of, drop_unused, opset_of
 from qbisect.model.quant_model import Alignment, Quantizer, QuantModel, Weight, weight_user
 from qbisect_workers.graph.edits import QuantParams, steps_of
+from qbisect_workers.graph.subgraphs import all_nodes, rewrite
 from qbisect_workers.graph.weights import Stored
 
 QUANTIZE = ("QuantizeLinear", "ExtendedQuantizeLinear")  # the second is AMD Quark's, for 16 bits
@@ -32,7 +33,7 @@ CODE_TYPES = {
 
 
 def recognises(model: onnx.ModelProto) -> bool:
-    return any(node.op_type in QUANTIZE for node in model.graph.node)
+    return any(node.op_type in QUANTIZE for node in all_nodes(model.graph))
 
 
 def read(model: onnx.ModelProto, float_model: onnx.ModelProto) -> QuantModel:
@@ -102,7 +103,7 @@ def _own_qparams(node: onnx.NodeProto, topology: Topology) -> QuantParams:
     if kind not in CODE_TYPES or scales.dtype != np.float32:
         raise Unreadable(
             f"{node.name} maps {scales.dtype} to {TensorProto.DataType.Name(kind).lower()}. "
-            "Only float32 quantized to integers can be bisected; quantize the float32 model to int8."
+            "Only float32 or float16 quantized to integers can be bisected; quantize the model to int8."
         )
     zero_points = topology.array(parameters[1]).ravel().astype(int) if parameters[1:] else 0
     zero_points = np.broadcast_to(zero_points, scales.shape)
@@ -138,13 +139,13 @@ class _Constant:
 class _Reader:
     def __init__(self, model: onnx.ModelProto, floats: FloatModel) -> None:
         self.source, self.floats, self.model = model, floats, copy_of(model)
-        for node in self.model.graph.node:
+        for node in all_nodes(self.model.graph):
             if is_guard(node):
                 node.op_type = "Identity"
         self.topology = Topology(self.model.graph)
         self.codes = {  # each tensor of codes, and the Q that made them
             each.output[0]: node
-            for node in self.model.graph.node
+            for node in all_nodes(self.model.graph)
             if node.op_type in QUANTIZE
             for each in (node, *behind(self.topology, node.output[0]))
             if each.op_type in (*QUANTIZE, *BETWEEN)
@@ -156,28 +157,27 @@ class _Reader:
         self.swaps = Stored()
         self.biases: dict[str, list[str]] = defaultdict(list)
         self.lost: list[QuantParams] = []
-        self.node_names = {node.name for node in model.graph.node}
+        self.node_names = {node.name for node in all_nodes(model.graph)}
+
+    def nodes_for(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        self.nodes = []
+        if node.op_type in PAIR and self.stored(node) in self.topology.constants:
+            if node.op_type in DEQUANTIZE:
+                self.read_constant(node)
+        elif node.op_type in QUANTIZE:
+            self.read_activation(node)
+        elif node.op_type in (*BETWEEN, *DEQUANTIZE) and node.input[0] in self.codes:
+            self.nodes.append(helper.make_node("Identity", node.input[:1], node.output, node.name))
+        else:
+            self.nodes.append(node)  # also the DQ of an integer input
+        return self.nodes
 
     def quant(self) -> QuantModel:
-        for node in self.model.graph.node:
-            if node.op_type in BETWEEN and node.input[0] in self.codes:
-                self.nodes.append(helper.make_node("Identity", node.input[:1], node.output, node.name))
-            elif node.op_type not in PAIR:
-                self.nodes.append(node)
-            elif self.stored(node) in self.topology.constants:
-                if node.op_type in DEQUANTIZE:
-                    self.read_constant(node)
-            elif node.op_type in QUANTIZE:
-                self.read_activation(node)
-            elif node.input[0] in self.codes:
-                self.nodes.append(helper.make_node("Identity", node.input[:1], node.output, node.name))
-            else:
-                self.nodes.append(node)  # of an integer input
+        rewrite(self.model.graph, self.nodes_for)
         for value in self.integer_outputs:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
-        replace_nodes(self.model.graph, self.nodes)
         drop_unused(self.model.graph)
-        alive = {name: place for place, node in enumerate(self.model.graph.node) for name in node.output}
+        alive = {name: place for place, node in enumerate(all_nodes(self.model.graph)) for name in node.output}
         # Files list the DQ of every constant first. Where it is used is a better place for it in a window.
         used = {
             tensor_id: min(

@@ -11,18 +11,10 @@ from onnx import helper
 
 from qbisect.errors import Unreadable
 from qbisect.model.dialects import qdq
-from qbisect.model.graphs import (
-    MOVING_OPS,
-    Topology,
-    add_constant,
-    attributes,
-    copy_of,
-    data_inputs,
-    opset_of,
-    replace_nodes,
-)
+from qbisect.model.graphs import MOVING_OPS, Topology, add_constant, attributes, copy_of, data_inputs, opset_of
 from qbisect.model.quant_model import QuantModel
 from qbisect_workers.graph.edits import CONTRIB, import_contrib
+from qbisect_workers.graph.subgraphs import all_nodes, rewrite
 
 # Their inputs are (codes, scale, zero point) for each operand, then the output's scale and zero point.
 REGULAR = ("Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MatMul", "Mul", "Sigmoid", "Softmax")
@@ -32,8 +24,8 @@ FOREIGN_ATTRIBUTES = ("channels_last", "opset")
 
 def recognises(model: onnx.ModelProto) -> bool:
     """Also true of a QDQ model in which codes pass through a Reshape or the like."""
-    codes = {node.output[0] for node in model.graph.node if node.op_type in qdq.QUANTIZE}
-    for node in model.graph.node:
+    codes = {node.output[0] for node in all_nodes(model.graph) if node.op_type in qdq.QUANTIZE}
+    for node in all_nodes(model.graph):
         if node.op_type in qdq.BETWEEN and node.input[0] in codes:
             codes.add(node.output[0])
         elif _is_integer_op(node) or (node.op_type in (*MOVING_OPS, *PICKING_OPS) and node.input[0] in codes):
@@ -51,35 +43,38 @@ def _is_integer_op(node: onnx.NodeProto) -> bool:
 
 class _Speller:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.source, self.model, self.topology = model, copy_of(model), Topology(model.graph)
+        self.model, self.topology = copy_of(model), Topology(model.graph)
         self.nodes: list[onnx.NodeProto] = []
         self.parameters: dict[str, Sequence[str]] = {}  # the scale and the zero point of each tensor of codes
         self.names = {*self.topology.producers, *(value.name for value in model.graph.input)}
 
     def spelled(self) -> onnx.ModelProto:
-        for node in self.source.graph.node:
-            if _is_integer_op(node):
-                self.spell(node)
-            elif node.op_type in qdq.BETWEEN and node.input[0] in self.parameters:
-                self.nodes.append(node)
-                self.parameters[node.output[0]] = self.parameters[node.input[0]]
-            elif node.op_type in MOVING_OPS and node.input[0] in self.parameters:
-                coded = data_inputs(node)
-                operands = [self.dequantize(name, *self.parameters[name]) for name in coded]
-                rest = list(node.input[len(coded) :])
-                if node.op_type == "Pad" and len(rest) > 1 and rest[1]:
-                    rest[1] = self.dequantize(rest[1], *self.parameters[node.input[0]])
-                self.emit(node, node.op_type, operands + rest, self.parameters[node.input[0]])
-            elif node.op_type in PICKING_OPS and node.input[0] in self.parameters:
-                self.emit(node, node.op_type, [self.dequantize(node.input[0], *self.parameters[node.input[0]])], ())
-            else:
-                self.nodes.append(node)
-                if node.op_type in qdq.QUANTIZE:
-                    self.parameters[node.output[0]] = node.input[1:]
-        replace_nodes(self.model.graph, self.nodes)
+        rewrite(self.model.graph, self.nodes_for)
         self.model.graph.ClearField("value_info")
         import_contrib(self.model)
         return self.model
+
+    def nodes_for(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        self.nodes = []
+        if _is_integer_op(node):
+            self.spell(node)
+        elif node.op_type in qdq.BETWEEN and node.input[0] in self.parameters:
+            self.nodes.append(node)
+            self.parameters[node.output[0]] = self.parameters[node.input[0]]
+        elif node.op_type in MOVING_OPS and node.input[0] in self.parameters:
+            coded = data_inputs(node)
+            operands = [self.dequantize(name, *self.parameters[name]) for name in coded]
+            rest = list(node.input[len(coded) :])
+            if node.op_type == "Pad" and len(rest) > 1 and rest[1]:
+                rest[1] = self.dequantize(rest[1], *self.parameters[node.input[0]])
+            self.emit(node, node.op_type, operands + rest, self.parameters[node.input[0]])
+        elif node.op_type in PICKING_OPS and node.input[0] in self.parameters:
+            self.emit(node, node.op_type, [self.dequantize(node.input[0], *self.parameters[node.input[0]])], ())
+        else:
+            self.nodes.append(node)
+            if node.op_type in qdq.QUANTIZE:
+                self.parameters[node.output[0]] = node.input[1:]
+        return self.nodes
 
     def spell(self, node: onnx.NodeProto) -> None:
         op, given = node.op_type.removeprefix("QLinear"), list(node.input)
