@@ -120,6 +120,19 @@ class QuantParams:
 
 
 @dataclass(frozen=True)
+class Nv12Params(QuantParams):
+    """A camera's YUV image, with its channels on `axis`. Each 2 by 2 pixels have the colour of the first of them."""
+
+    size: tuple[int, int] = (0, 0)  # height and width
+
+    @property
+    def taps(self) -> list[tuple[int, np.ndarray]]:
+        """For each axis of the image, where its pixels take their colour from."""
+        axes = (2, 3) if self.axis == 1 else (1, 2)
+        return [(axis, np.arange(size) // 2 * 2) for axis, size in zip(axes, self.size, strict=True)]
+
+
+@dataclass(frozen=True)
 class ExactGrid(QuantParams):
     """Holds every value. Like the kinds below it has no scale, and encodes a value as the one that it rounds to."""
 
@@ -290,8 +303,16 @@ def _edit_nodes(
             return [helper.make_node("Identity", [source], [edit.tensor])]
         case Quantize(qparams=qparams):
             nodes = []
+            if isinstance(qparams, Nv12Params):
+                colour = source
+                for axis, taps in qparams.taps:
+                    inputs, colour = [colour, constant(f"taps_{axis}", taps)], f"{edit.tensor}::colour_{axis}"
+                    nodes.append(helper.make_node("Gather", inputs, [colour], axis=axis))
+                is_luma = constant("is_luma", qparams.along([1, 0, 0], 4).astype(bool))
+                nodes.append(helper.make_node("Where", [is_luma, source, colour], [f"{edit.tensor}::nv12"]))
+                source = nodes[-1].output[0]
             if qparams != qparams.filled():  # its type does not saturate soon enough
-                nodes = clamp(*qparams.bounds, f"{edit.tensor}::clamped")
+                nodes += clamp(*qparams.bounds, f"{edit.tensor}::clamped")
                 source = nodes[-1].output[0]
             scale, zero_point = qparams.parameters()
             shared, codes = [constant("scale", scale), constant("zero", zero_point)], f"{edit.tensor}::codes"
