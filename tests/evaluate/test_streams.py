@@ -85,11 +85,13 @@ def test_held_out_samples_are_a_stream_of_their_own(tmp_path):
     assert rows.noise.sum() == pytest.approx(np.square(exact - rounded).sum(), rel=0.01)
 
 
-def test_a_long_stream_is_cut_and_one_repeated_frame_is_no_evidence(tmp_path):
+def test_a_long_stream_is_cut_and_one_repeated_frame_is_no_evidence(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "MOST_STEPS", 512)
     quants = integrator(tmp_path)
     np.save(quants.samples, np.stack([quants.feeds[0]["x"]] * (streams.MOST_STEPS + 1)))
     with metering(**quants.options()) as evaluator:
         assert "Only the first 512 of 513 steps were used." in evaluator.samples.notes
+        assert evaluator.samples.unrun == 1
         assert "identical" in lack_of_evidence(evaluator).finding
 
 

@@ -66,7 +66,7 @@ def demo(
 @app.command()
 def emit(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The output folder of a finished run.")],
-    target: Annotated[str, typer.Option(metavar="NAME", help="ort, aimet, qairt, hb_mapper or hb_compile.")],
+    target: Annotated[str, typer.Option(metavar="NAME", help="One of the targets of `run`.")],
 ) -> None:
     """Write a finished run's plan as another toolchain's config."""
     path, notes = emit_for_target(folder, target.lower())

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from qbisect.backends import BACKENDS
 from qbisect.job.options import Job
 from qbisect.samples import SampleOptions
 
@@ -44,7 +45,10 @@ def with_job_options(command: Command) -> Command:
         kind = _flag_type(field.annotation)
         has_default = kind is str and isinstance(field.default, str | int | Path)
         default = f" Default: {field.default}." if has_default else ""
-        shown: dict[str, Any] = {"help": f"{field.description}{default}", "show_default": False}
+        shown: dict[str, Any] = {
+            "help": f"{field.description}{default}".format(targets=", ".join(BACKENDS)),
+            "show_default": False,
+        }
         if name in ARGUMENTS:
             parameter = typer.Argument(metavar=ARGUMENTS[name], **shown)
         else:

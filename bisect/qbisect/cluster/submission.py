@@ -53,7 +53,7 @@ def send(client: Client, parcel: Parcel) -> str:
             # A shell reads this, so it holds no text of the user's.
             "entrypoint": f'exec "$QBISECT_PYTHON" -m {driver.__name__} {job_id}',
             "runtime_env": environment,
-            "metadata": {LABEL: str(job.hb_config or job.quantized_model)},
+            "metadata": {LABEL: str(job.hb_config or job.quantized_model or job.float_model)},
         }
     )
     return job_id

@@ -28,7 +28,7 @@ class Job(SampleOptions):
     float_model: Path | None = Field(None, description="The float ONNX model.")
     quantized_model: Path | None = Field(None, description="The quantized model. Without it, qbisect quantizes first.")
     hb_config: Path | None = Field(
-        None, description="An hb_mapper config, in place of the models. It is built if it never was."
+        None, description="The config of the board's compiler, in place of the models. It is built if need be."
     )
     samples: Path | None = Field(None, description="Samples: a folder, a stacked array or a list file.")
     holdout: Path | None = Field(
@@ -60,15 +60,11 @@ class Job(SampleOptions):
     time_limit: timedelta | None = Field(None, description="End by then with the best plan so far, such as 10m or 90s.")
     keep_float: tuple[str, ...] = Field((), description="Nodes that no plan quantizes, such as 'head/*'. It repeats.")
     start_from: Path | None = Field(None, description="An earlier run's output folder. Its plan is tried first.")
-    chip: str | None = Field(None, description="The chip, for --target qnn or rknn.")
+    chip: str | None = Field(None, description="The chip, for a target that has several.")
     remedies: frozenset[str] = Field(
         frozenset({"auto"}), description="What a plan may use: auto (the default), all, none, or a list such as int16."
     )
-    target: str | None = Field(
-        None,
-        description="ort, cpu, qnn, rknn, hb_mapper, hb_compile, aimet, qairt, or qdq for any other NPU. "
-        "Default: from the model.",
-    )
+    target: str | None = Field(None, description="Where the model will run: {targets}. Default: from the model.")
     toolchain: Path | None = Field(
         None, description="The compiler's Python environment. Default: QBISECT_TOOLCHAIN, or PATH."
     )
@@ -185,7 +181,7 @@ def make_job(options: Mapping[str, Any], file: Path | None = None) -> Job:
         raise InputError(f"{where}: {described(problem['input'])} is not valid. {reason}.") from None
     models = [job.float_model, job.quantized_model]
     if any(models) if job.hb_config else not job.float_model:
-        raise InputError("Give FLOAT.onnx, or FLOAT.onnx QUANT.onnx, or else --hb-config with an hb_mapper config.")
+        raise InputError("Give FLOAT.onnx, or FLOAT.onnx QUANT.onnx, or else --hb-config CONFIG.yaml.")
     return job
 
 

@@ -22,6 +22,7 @@ from qbisect_workers.tasks.streams import Stream
 
 HOLD_OUT_EVERY = 4
 MOST_SEARCHED = 64  # beyond that, the noise of rounding outweighs that of sampling
+SEARCHED_STEPS = 384  # of a stream, which every probe runs from its start. The final check runs all of it.
 MOST_READERS = 8  # each holds a sample in memory
 
 T = TypeVar("T")
@@ -125,7 +126,7 @@ def split_samples(
         held = pool[-max(len(pool) // HOLD_OUT_EVERY, 1) :] if states else [k for k in pool if scenes[k] in chosen]
         fresh = apart(pool, held)
         pool = fresh or pool
-    search = _spread(pool, scenes)
+    search = _spread(pool[:SEARCHED_STEPS] if states else pool, scenes)
 
     if not states and (distinct := len(set(scenes.values()))) < len(scenes):
         notes.append(

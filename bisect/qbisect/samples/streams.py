@@ -13,7 +13,7 @@ from qbisect.samples.states import NO_STATE, State
 from qbisect.wording import tr
 from qbisect_workers.runtimes.sessions import Arrays, ModelError, OrtSession
 
-MOST_STEPS = 512  # every probe runs the stream from its start
+MOST_STEPS = 8192  # the float model's state at each step is held in memory
 
 
 def find_steps(
