@@ -15,6 +15,8 @@ Basis = Literal["simulated", "onnxruntime", "compiled"]
 SampleSet = Literal["search", "holdout"]
 # int8 is the model as given. `guarded` is that with guards: goals start from it, and results do not list it.
 Role = Literal["int8", "plan", "all_int16", "best", "guarded"]
+Ship = Literal["yes", "not_yet", "no"]
+DropSource = Literal["estimate", "labels", "evaluate"]
 Bounds = tuple[float, float]
 
 
@@ -43,6 +45,9 @@ class Metric(Record):
     goal: float | None
     recover: float | None
     max_latency: str | None = None
+    max_latency_us: float | None = None
+    max_drop: float | None = None  # if that is the goal
+    task: str = "signal"  # what the outputs were read as
 
 
 class Estimate(Record):
@@ -57,6 +62,40 @@ class Score(Estimate):
     count: int
 
 
+class Drop(Record):
+    """The share of the task's accuracy that a model loses against float."""
+
+    model: Role
+    value: float
+    interval: Bounds  # each end holds at 95%
+    source: DropSource
+    limited_by: str = ""  # in words: what sets an estimate
+    decides: bool  # of this model's drops, the one that a verdict goes by
+    count: int  # of samples, with near copies as one
+    samples: Literal["holdout", "all"]
+    basis: Basis
+
+
+class Alternative(Record):
+    """A plan that the user could choose, on the search's samples."""
+
+    model: Literal["int8", "plan", "candidate"]
+    drop: float
+    value: float  # of the metric
+    basis: Basis
+    latency_us: float | None
+    cost: float
+    quantizers: int
+    option: str  # that gets it
+
+
+class Step(Record):
+    """A step of the plan's recipe, so that another run can take it again."""
+
+    remedy: str
+    choice: str
+
+
 class LabelScore(Estimate):
     model: Literal["float", "int8", "plan"]
     map50: float | None = None
@@ -65,7 +104,7 @@ class LabelScore(Estimate):
 class LabelScores(Record):
     """Against the user's labels, on the `count` held-out samples that have one."""
 
-    metric: Literal["top1", "map"]
+    metric: Literal["top1", "map", "custom"]
     count: int
     scores: list[LabelScore]
 
@@ -194,6 +233,8 @@ class Build(Record):
     ddr_bytes: int | None
     bpu_subgraphs: int | None
     objection: str | None
+    error: str | None = None  # why it failed
+    drop: float | None = None
     refused: list[str]
     spread: list[str]
     compiler_faults: list[CompilerFault]
@@ -241,6 +282,7 @@ class Prescription(Record):
     overrides: list[Override]
     layers: list[Layer] = []
     ranges: list[Tensor] = []  # of all activations, where the config is for float_fitted.onnx
+    weights: list[Tensor] = []  # all that are quantized, for a target whose file lists them
     hb_config: str | None = None  # the user's config as it holds from the output folder, without the overrides
 
 
@@ -274,6 +316,15 @@ class Result(Prescription, Headline):
     speed: list[Speed] = []
     labels: LabelScores | None = None
     lang: Literal["en", "zh"] = "en"
+    ship: Ship | None = None  # the answer to "Can I ship?"
+    ship_files: list[str] = []  # those of `files` that go to the device
+    measured_on: str = ""
+    actions: list[str] = []  # that shipping needs
+    config_is_whole: bool = True  # whether the target's config expresses all of the plan
+    drops: list[Drop] = []
+    alternatives: list[Alternative] = []
+    steps: list[Step] = []
+    digests: dict[str, str] = {}  # of the files that the run wrote
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True)

@@ -12,7 +12,6 @@ from jobs import run_inline
 from models import Feeds, Net, chain, make_twins, residual
 from qbisect.backends.emit import emit
 from qbisect.model.pair import load_pair
-from scores import held_out
 
 FITS = "bias_correction,rounding,refit"
 
@@ -91,18 +90,14 @@ def test_int16_is_added_only_for_what_the_free_remedies_leave(tmp_path):
     assert result["verdict"] == "fixed" and sqnr_db(quants, tmp_path / "out/mixed.onnx") > goal - 1
 
 
-def test_a_miss_on_held_out_samples_adds_the_best_moves_and_not_all(tmp_path):
-    net, sizes = Net(x=[1, 8, 8, 8]), np.geomspace(1, 3, 8).reshape(8, 1, 1)
-    x = "x"
-    for layer in range(12):  # the channels of some tensors are uneven, where no Conv can equalise them
-        x = net("Div", net("Mul", x, sizes**2, name=f"wide_{layer}"), sizes**2) if layer % 4 == 2 else net.conv(x)
-    quants = make_twins(tmp_path, net.model(x))
-    free = run_inline(**quants.options(remedies=f"equalise,least_error,{FITS}", metric="sqnr", goal=99))
-    np.save(tmp_path / "quiet.npy", np.stack([0.8 * feed["x"][:, ::-1] for feed in quants.feeds[:8]]))
-    options = {"remedies": "all", "metric": "sqnr", "holdout": tmp_path / "quiet.npy"}
-    result = run_inline(**quants.options(**options, goal=held_out(free, "plan") - 1))
-    assert result["verdict"] == "fixed" and any("no longer held out" in note for note in result["notes"])
-    assert 0 < len(result["overrides"]) <= 3 and all(each["node"].startswith("wide") for each in result["overrides"])
+def test_the_held_out_samples_are_used_once_and_never_change_the_plan(tmp_path):
+    quants, files, verdicts = make_twins(tmp_path, chain(22)), [], []
+    for level in (1, 0.2):
+        np.save(tmp_path / "held.npy", np.stack([level * feed["x"][:, ::-1] for feed in quants.feeds[:8]]))
+        result = run_inline(**quants.options(metric="sqnr", goal=31, holdout=tmp_path / "held.npy"))
+        files.append((tmp_path / "out/mixed.onnx").read_bytes())
+        verdicts.append(result["verdict"])
+    assert verdicts == ["fixed", "out_of_reach"] and files[0] == files[1]
 
 
 def test_no_fit_sees_a_held_out_sample(tmp_path):

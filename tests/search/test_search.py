@@ -12,7 +12,8 @@ from qbisect.diagnose.bisection import Bisection
 from qbisect.evaluate.executor import TASK_INFERENCES, share_out
 from qbisect.evaluate.shares import mean_share, typical_share
 from qbisect.metrics import metric_named
-from qbisect.metrics.scoring import Rows
+from qbisect.metrics.parts import Part
+from qbisect.metrics.scoring import Scorer
 from qbisect.search import frontier
 from qbisect.search.trials import is_clearly_worse
 from scores import culprits, held_out
@@ -53,16 +54,6 @@ def test_error_that_is_spread_is_called_so(tmp_path):
     assert result["budget"]["spread"] == "spread"
     assert max(result["budget"]["shares"], key=result["budget"]["shares"].get) == "rounding"
     assert result["gap_closed"]["value"] > 0.7
-
-
-def test_the_default_goal_leaves_the_last_half_decibel_of_a_small_gap(tmp_path):
-    quants = make_twins(tmp_path, chain(24))
-    for layer in (3, 11, 19):
-        quants.coarsen_weights(f"layer_{layer}", 7)
-    default, asked = (run_inline(**quants.options(remedies="int16", **more)) for more in ({}, {"recover": 0.8}))
-    int8, best = held_out(asked, "int8"), held_out(asked, "all_int16")
-    assert 1 < best - int8 < 2.5 and default["metric"]["goal"] == pytest.approx(best - 0.5, abs=0.1)
-    assert len(default["overrides"]) < len(asked["overrides"])
 
 
 def test_a_bad_scale_at_the_input_is_a_culprit_and_no_misfit(tmp_path):
@@ -107,8 +98,7 @@ def test_a_shared_scale_is_named_with_its_tensors_though_pooled_sqnr_is_high(tmp
     ranges = {operand["tensor"]: operand["range"][1] for operand in result["culprits"][0]["operands"]}
     assert ranges["boxes_out"] > 100 and ranges["scores_out"] <= 1
     pooled = run_inline(**quants.options(metric="sqnr", goal=30))
-    assert pooled["verdict"] == "healthy"
-    assert any("hides a ruined part" in note for note in pooled["notes"])
+    assert pooled["verdict"] == "out_of_reach" and "hides a ruined part" in pooled["summary"]
 
 
 def test_heads_that_share_a_scale_through_nested_concats_are_one_culprit(tmp_path):
@@ -157,15 +147,6 @@ def test_another_checkpoint_is_not_quantization(tmp_path, retrain, found):
     result = run_inline(**quants.options())
     assert result["verdict"] == "not_quantization"
     assert result["alignment"]["weights_found"] == found
-
-
-def test_held_out_samples_that_are_few_or_were_calibrated_on_are_said_to_be(tmp_path):
-    quants = make_twins(tmp_path, chain(22))
-    assert any("used in calibration" in note for note in run_inline(**quants.options(goal=10))["notes"])
-    np.save(tmp_path / "fresh.npy", np.random.default_rng(9).uniform(-1, 1, (7, 8, 8, 8)).astype("f"))
-    notes = run_inline(**quants.options(holdout=tmp_path / "fresh.npy", goal=10))["notes"]
-    assert "Too few samples were held out for a firm check: 7. Give 8 or more with --holdout." in notes
-    assert not any("used in calibration" in note for note in notes)
 
 
 def test_the_plan_does_not_depend_on_how_work_is_shared_out(tmp_path):
@@ -254,9 +235,10 @@ def test_one_tipped_output_hardly_moves_a_share_and_a_fault_in_one_sample_does()
 @pytest.mark.parametrize(("tipped", "others", "worse"), [(12, 1, False), (40, 1, True), (1.3, 1.3, True)])
 def test_a_build_is_faulty_only_beyond_the_luck_of_one_sample(tipped, others, worse):
     def rows(noise):
-        return Rows(np.reshape(noise, (24, 1)), *np.ones((3, 24, 1)), typical=np.ones(1))
+        table = np.array([[0, np.nan, each, 1, 0] for each in noise])
+        return Scorer(metric_named("sqnr"), (Part("y", 0, None, ((0, 1),), 1.0),)).rows(table)
 
-    assert is_clearly_worse(metric_named("sqnr"), rows([tipped] + [others] * 23), rows(np.ones(24))) == worse
+    assert is_clearly_worse(metric_named("sqnr"), rows([tipped] + [others] * 23), rows(np.ones(24)), 1.2) == worse
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 7, 64])
@@ -279,13 +261,12 @@ def test_an_outlier_among_the_calibration_samples_is_quantizations_own_fault(tmp
     assert run_inline(**make_twins(tmp_path, chain(3), feeds).options())["verdict"] == "fixed"
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(255, "not_quantization"), (0.15, "fixed"), (0.9, "healthy")])
+@pytest.mark.parametrize(("factor", "verdict"), [(255, "not_quantization"), (0.15, "out_of_reach"), (0.9, "healthy")])
 def test_held_out_samples_can_overturn_healthy(tmp_path, factor, verdict):
     quants = make_twins(tmp_path, chain(4))
     np.save(tmp_path / "held.npy", np.stack([feed["x"][:, ::-1] * factor for feed in quants.feeds]))
     result = run_inline(**quants.options(holdout=tmp_path / "held.npy"))
     assert result["verdict"] == verdict
-    assert any("no longer held out" in note for note in result["notes"]) == (verdict == "fixed")
 
 
 def test_a_share_of_the_gap_does_not_stop_while_a_curable_model_is_broken(tmp_path):

@@ -2,15 +2,22 @@
 
 import subprocess
 import sys
+import time
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from qbisect.backends import toolchains_for
+from qbisect.evaluate.executor import CachedExecutor
 from qbisect.inputs import open_inputs
 from qbisect.job import output_folder
 from qbisect.job.options import make_job
 from qbisect.job.progress import Progress
-from qbisect.pipeline import run_on
+from qbisect.job.stored import store_job
+from qbisect.pipeline import run_stages
+from qbisect.wording import speaking
 from qbisect_workers.pool import inline
+from qbisect_workers.tasks.blobs import Catalog
 
 
 def qbisect(*arguments, **keywords):
@@ -21,15 +28,16 @@ def qbisect(*arguments, **keywords):
 class InlinePool(inline.InlinePool):
     """The pool of --workers 1. It may claim another size, so that the work is shared out as for more workers."""
 
-    def __init__(self, catalog, blob_cache, toolchain=None, size=1):
-        super().__init__(catalog, Path(blob_cache), 2**28, toolchain and str(toolchain), bool(toolchain))
+    def __init__(self, catalog, folder, toolchains=(), size=1):
+        super().__init__(catalog, Path(folder), 2**28, toolchains)
         self.size = size
 
 
 def run_inline(config=None, **options):
-    job = make_job(options, config)
-    inputs = open_inputs(job)
-    with output_folder.claimed(job.output) as state, TemporaryDirectory() as blob_cache:
-        return run_on(
-            InlinePool(inputs.catalog, blob_cache, job.toolchain_place, job.workers or 1), inputs, state, Progress()
-        ).as_json()
+    job, catalog = make_job(options, config), Catalog()
+    with speaking(job.lang), output_folder.claimed(job.output) as state, TemporaryDirectory() as folder:
+        pool = InlinePool(catalog, folder, toolchains_for(job), job.workers or 1)
+        with closing(CachedExecutor(pool, state / output_folder.MEASUREMENTS, Progress())) as executor:
+            result = run_stages(open_inputs(job, None, catalog, executor), executor, time.monotonic())
+        store_job(job, state)
+        return result.as_json()

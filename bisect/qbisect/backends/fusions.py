@@ -12,6 +12,7 @@ from qbisect.evaluate.evaluator import Evaluator
 from qbisect.model.guards import can_be_unsigned, leaks
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import FLOAT, Format, Recipe
+from qbisect.wording import tr
 from qbisect_workers.tasks.probes import Probe
 
 EXCESS = 1.2  # of the error as written: up to here, it is rounding that fell otherwise
@@ -106,6 +107,13 @@ class FaultFinder:
             if count >= len(leaves) or self._error(some) <= allowed:
                 return some
             count *= 2
+
+
+def guards_in_words() -> dict[str, str]:
+    return {
+        "unfuse": tr("The plan keeps ONNX Runtime from fusing or merging these nodes."),
+        "unsigned": tr("The plan stores the same weights as uint8, which does not saturate."),
+    }
 
 
 def _saturating(quant: QuantModel, recipe: Recipe) -> list[_Suspect]:

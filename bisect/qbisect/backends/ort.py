@@ -1,10 +1,14 @@
 """ONNX Runtime's quantizer."""
 
 import json
+from collections.abc import Mapping
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from qbisect import schema
 from qbisect.backends import ort_file
+from qbisect.backends.fusions import guards_in_words
 from qbisect.backends.protocols import Backend, Int16Option
 from qbisect.backends.qdq import QdqBackend
 from qbisect.job.options import Job
@@ -26,7 +30,11 @@ class Ort(QdqBackend):
     """
 
     name, file, sets_ranges = "ort", "ort_overrides.json", True
-    as_written = False
+    as_written, needs_fixed_ranges = False, False
+
+    @property
+    def words(self) -> Mapping[str, str]:
+        return {**super().words, **guards_in_words()}
 
     def for_job(self, job: Job, pair: Pair) -> Backend:
         return self if pair.quant.calibrated else OrtByNode()
@@ -77,10 +85,23 @@ class Ort(QdqBackend):
         )
 
 
+class AnyNpu(Ort):
+    """For a compiler that takes QDQ and that qbisect cannot run. The graph is scored as written."""
+
+    name, as_written, needs_fixed_ranges = "qdq", True, True
+
+    def first_settings(self, model: Path) -> dict[str, Any]:
+        return {"everywhere": True}
+
+
 class OrtByNode(QdqBackend):
     """For a dynamically quantized or a float16 model. Its plans leave nodes in float32, and do nothing else."""
 
     name, file, wide, as_written = Ort.name, Ort.file, "float", False
+
+    @property
+    def words(self) -> Mapping[str, str]:
+        return {**super().words, **guards_in_words()}
 
     def int16_options(self, quant: QuantModel) -> list[Int16Option]:
         return []

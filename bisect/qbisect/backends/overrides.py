@@ -54,6 +54,11 @@ def describe_ranges(quant: QuantModel, recipe: Recipe) -> list[schema.Tensor]:
     ]
 
 
+def describe_weights(quant: QuantModel) -> list[schema.Tensor]:
+    weights = (weight for weight in quant.weights if weight.qparams.scales and not weight.feeder)
+    return [schema.Tensor(node=w.node, tensor=w.tensor, **describe_qparams(w.qparams)) for w in weights]
+
+
 def describe_qparams(qparams: QuantParams) -> dict[str, Any]:
     return {
         "bits": qparams.bits,

@@ -1,30 +1,37 @@
-"""A target says what a recipe may hold, its price, and its files. A toolchain builds it into something that runs."""
+"""A backend says what a recipe may hold, its price, and its files. A toolchain builds it into something that runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from qbisect import schema
+from qbisect.backends.source import Source
 from qbisect.diagnose.causes import Culprit
 from qbisect.evaluate.evaluator import FLOAT_MODEL, Evaluator
+from qbisect.job.latency import LatencyLimit
 from qbisect.job.options import Job
-from qbisect.model.mixed import repaired
 from qbisect.model.pair import Pair
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import WIDE, Format, Recipe
+from qbisect.remedies import REMEDIES
+from qbisect.remedies.floats import keeping_nodes
+from qbisect.remedies.protocol import Remedy
+from qbisect.wording import tr
+from qbisect_workers.runtimes.toolchains import ToolchainSpec
 from qbisect_workers.tasks.probes import Probe
 
 
 @dataclass(frozen=True)
 class Speed:
-    """A compiler's estimate for the parts that run on its accelerator."""
+    """A compiler's estimate for the parts that run on its accelerator, or a measured time."""
 
     latency_us: float
-    ddr_bytes: int
-    subgraphs: int
-    level: str | None  # of the optimizer. Latencies compare at one level only.
+    ddr_bytes: int | None = None
+    subgraphs: int | None = None
+    level: str | None = None  # of the optimizer. Latencies compare at one level only.
+    margin_us: float = 0.0  # by which it must stay under a limit, where the clock is noisy
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +40,17 @@ class Artefact:
 
     probe: Probe | None  # runs it on samples; None if the build failed
     speed: Speed | None = None
-    price: float = 0.0  # by which builds that meet the goal are chosen. Among equals, the target's costs decide.
+    price: float = 0.0  # by which builds that meet the goal are chosen. Among equals, the backend's costs decide.
     objection: str | None = None  # why it cannot be recommended
     refused: tuple[str, ...] = ()  # tensors that were asked for in int16 and did not get it
     spread: tuple[str, ...] = ()  # and that got it unasked
     spoiled: tuple[str, ...] = ()  # nodes that the toolchain moved to the CPU, or set back to int8 after calibration
+    error: str | None = None  # why the build failed, in one line
+    is_fallback: bool = False  # the float model, for want of a good plan
+
+    @staticmethod
+    def failed(error: str) -> "Artefact":
+        return Artefact(None, objection=tr("the build failed: {error}", error=error), error=error)
 
 
 @dataclass(frozen=True)
@@ -49,12 +62,36 @@ class Faults:
     guards: Recipe = field(default_factory=Recipe)  # that avoid it, and change no value
 
 
+@dataclass(frozen=True)
+class Description:
+    """A plan in result.json."""
+
+    overrides: list[schema.Override]
+    changes: list[schema.Change]
+    size: schema.Size
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What the user gets of the chosen build."""
+
+    files: dict[str, bytes] = field(default_factory=dict)  # by their place in the output folder
+    ship: tuple[str, ...] = ()  # those of them, or of the backend's, that go to the device
+    actions: tuple[str, ...] = ()  # that the user must take, for the first screen
+    notes: tuple[str, ...] = ()
+    speed: tuple[schema.Speed, ...] = ()  # on this CPU
+    config_is_whole: bool = True  # whether building from the backend's config gives this model again
+    description: Description | None = None  # where the recipe does not tell the plan
+
+
 class Toolchain(ABC):
     basis: schema.Basis
-    budget: int  # of builds. With none, it can only measure the user's own.
+    budget: int  # of builds that are left
     effort = 0  # a build's worth in inferences, for the progress bar
-    # Whether builds mostly compute what was simulated, at the target's price. If not, several plans are tried.
-    faithful = True
+    proves = True  # whether its artefacts are what the device runs, so that a verdict can be "Yes"
+    simulates = True  # False where a plan has none of the given model's quantizers, so that only builds tell
+    faithful = True  # whether builds mostly compute what was simulated. If not, needless moves are a risk.
+    tolerance = 1.2  # a build with this much of the simulated loss has more than other rounding
     notes: Sequence[str] = ()
 
     @property
@@ -73,66 +110,102 @@ class Toolchain(ABC):
         return self
 
     @abstractmethod
+    def what_ran(self) -> str:
+        """A sentence for the verdict."""
+
+    @abstractmethod
     def given(self) -> Artefact:
         """The user's own model."""
 
     @abstractmethod
-    def build(self, quant: QuantModel, recipes: Sequence[Recipe | None]) -> list[Artefact]:
-        """All at once. None stands for all int16, as this toolchain's users would ask for it."""
+    def build(self, quant: QuantModel, recipe: Recipe) -> Artefact:
+        """`quant` has its steps applied, and `recipe` holds formats. It may be called from several threads at once."""
 
-    def recalibrated(self, quant: QuantModel) -> QuantModel:
-        """The model of the most accurate build with other settings for calibration. Those builds use the budget."""
-        return quant
-
-    def repaired(self, quant: QuantModel, recipe: Recipe) -> QuantModel:
-        """The quantized model of the model that a remedy's free repair gives."""
-        return repaired(quant, recipe)
+    def build_all_int16(self, quant: QuantModel, recipe: Recipe) -> Artefact:
+        """As this toolchain's users would ask for it. The recipe does so tensor by tensor."""
+        return self.build(quant, recipe)
 
     def faults(self, artefact: Artefact) -> Faults:
         """Asked only of an artefact that is clearly worse than its simulation."""
         return Faults()
 
+    def unit_us(self, given: Artefact) -> float:
+        """What `1x` is in --max-latency."""
+        return given.speed.latency_us if given.speed else 0.0
+
+    def limit_us(self, asked: LatencyLimit | None, given: Artefact) -> float | None:
+        return asked.latency_us(self.unit_us(given)) if asked and given.speed else None
+
+    def fallback(self, best: Artefact, is_useful: bool) -> Artefact | None:
+        """What to ship in place of the best plan, which misses the goal."""
+        return None
+
+    def delivery(self, artefact: Artefact, given: Artefact) -> Delivery:
+        return Delivery()
+
 
 @dataclass(frozen=True)
 class Int16Option:
-    """Quantizers that the target raises together, with any weights that become exact along with them."""
+    """Quantizers that the backend raises together, with any weights that become exact along with them."""
 
     quantizers: tuple[Quantizer, ...]
     cost: float
     weights: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True)
-class SplitGate:
-    """A HardSwish or SiLU that the target can compute as `x * executor(x)`."""
-
-    tensor_ids: tuple[str, ...]  # around it, and of its gate once it is split
-    cost: float
+    shared: Mapping[str, float] = field(default_factory=dict)  # parts of the cost, by name, that a plan pays only once
 
 
 class Backend(ABC):
     name: str
-    file: str
+    file: str  # its config
+    outputs: tuple[str, ...] = ()  # the other files that it may write
     wide = "int16"  # the name of what a raised quantizer gets
     sets_ranges = False
     as_written = True  # False where the user runs mixed.onnx on ONNX Runtime, whose optimizer then has a say
     has_latency = False  # that --max-latency can limit
+    has_chips = False  # that --chip names
+    needs_fixed_ranges = True
+    dialects: tuple[str, ...] = ()  # for which it is the default target
     most_groups: int | None = None  # a plan may use, where using all would undo the quantization
+    own_remedies: tuple[Remedy, ...] = ()
+
+    def source(self, job: Job) -> Source | None:
+        """If the job's files are in this backend's own form, or it is the target and must quantize for itself."""
+        return None
+
+    def toolchain_spec(self, job: Job) -> ToolchainSpec | None:
+        """What its tasks need on a worker."""
+        return None
 
     def for_job(self, job: Job, pair: Pair) -> "Backend":
-        """The target as it is for these models. Raises InputError if it cannot take them."""
+        """The backend as it is for these models. Raises InputError if it cannot take them."""
         return self
 
     def first_settings(self, model: Path) -> dict[str, Any]:
-        """For ONNX Runtime's quantizer, where the user has only this float model."""
+        """For qbisect's own quantization, where the user has only this float model."""
         return {}
+
+    @property
+    def remedies(self) -> tuple[Remedy, ...]:
+        return (*self.own_remedies, *REMEDIES)
+
+    @property
+    def words(self) -> Mapping[str, str]:
+        """For the report: what a plan does to a tensor, by the name of each remedy or guard."""
+        return {name: remedy.done(name) for remedy in self.remedies for name in remedy.names}
 
     @abstractmethod
     def int16_options(self, quant: QuantModel) -> list[Int16Option]:
         """All that it can raise. Costs are in any one unit."""
 
+    def full_cost(self, quant: QuantModel) -> float:
+        return sum(option.cost for option in self.int16_options(quant)) or 1
+
+    def all_int16(self, quant: QuantModel) -> Recipe:
+        options = self.int16_options(quant)
+        return Recipe.of(Format(q.tensor_id, self.wide, WIDE) for option in options for q in option.quantizers)
+
     def refusal(self, quant: QuantModel, quantizer: Quantizer) -> str | None:
-        """Why a quantizer is in no group, and what else to try, if it is in none."""
+        """Why a quantizer cannot be raised, and what else to try."""
         return None
 
     def weight_cost(self, quant: QuantModel, weight: Weight) -> float | None:
@@ -143,29 +216,17 @@ class Backend(ABC):
         """By tensor id, for the quantizers that it can leave out."""
         return {}
 
-    def takes_new_weights(self, quant: QuantModel) -> bool:
-        """Whether it can ship a quantized model with other weights and ranges."""
-        return False
+    def kept_in_float(self, quant: QuantModel, nodes: Collection[str]) -> Recipe | None:
+        """What leaves these nodes unquantized. None if it cannot do that."""
+        return keeping_nodes(quant, nodes, self.float_costs(quant))
 
-    def opened(self, quant: QuantModel, pair: Pair) -> QuantModel:
-        """The quantized model in the form in which it takes those."""
-        return quant
+    def takes_new_weights(self, quant: QuantModel) -> bool:
+        """Whether it can ship this model with other weights and ranges."""
+        return False
 
     def fixed_ranges(self, quant: QuantModel) -> Collection[str]:
         """The tensor ids whose range its toolchain sets, whatever it is given."""
         return ()
-
-    def gates(self, quant: QuantModel) -> dict[str, SplitGate]:
-        """By node."""
-        return {}
-
-    def with_gates_apart(self, quant: QuantModel, pair: Pair, nodes: Collection[str]) -> QuantModel:
-        return quant
-
-    def all_int16(self, quant: QuantModel) -> Recipe:
-        return Recipe.of(
-            Format(q.tensor_id, self.wide, WIDE) for group in self.int16_options(quant) for q in group.quantizers
-        )
 
     @abstractmethod
     def toolchain(self, evaluator: Evaluator, pair: Pair) -> Toolchain: ...
@@ -174,8 +235,8 @@ class Backend(ABC):
     def models(self, quant: QuantModel, recipe: Recipe) -> dict[str, bytes]:
         """The model files of a plan, by name."""
 
-    def hb_config(self, quant: QuantModel, recipe: Recipe) -> str | None:
-        """The user's hb_mapper config for these model files, if the target builds from one."""
+    def base_config(self, quant: QuantModel, recipe: Recipe) -> str | None:
+        """The text that `config` starts from, if it needs one. result.json keeps it, for `emit`."""
         return None
 
     @abstractmethod
@@ -192,3 +253,7 @@ class Backend(ABC):
 
     @abstractmethod
     def how_to_apply(self, path: str) -> str: ...
+
+    def how_to_prove(self) -> str:
+        """For a plan that no compiler built."""
+        return tr("Build the plan with your compiler, and measure that model before you ship it.")

@@ -1,28 +1,31 @@
-"""The toolchain for a job that has no other: nothing is built, and the result says that it is unverified."""
+"""The toolchain for a job that has no other: nothing is built, and so nothing is proven."""
 
 from collections.abc import Sequence
 
-from qbisect.backends.protocols import Artefact, Backend, Toolchain
+from qbisect.backends.protocols import Artefact, Toolchain
 from qbisect.evaluate.evaluator import Evaluator
 from qbisect.model.graphs import copy_of
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Recipe
+from qbisect.wording import tr
 from qbisect_workers.graph.edits import apply_edits
 from qbisect_workers.tasks.probes import Probe, Simulated
 
 
 class Simulation(Toolchain):
-    basis, budget = "simulated", 64
+    basis, budget, proves = "simulated", 64, False
 
-    def __init__(self, evaluator: Evaluator, backend: Backend, notes: Sequence[str] = ()) -> None:
-        self._evaluator, self._backend, self.notes = evaluator, backend, notes
+    def __init__(self, evaluator: Evaluator, notes: Sequence[str] = ()) -> None:
+        self._evaluator, self.notes = evaluator, notes
+
+    def what_ran(self) -> str:
+        return tr("That is only simulated: nothing was compiled, and the compiled model can be far worse.")
 
     def given(self) -> Artefact:
         return Artefact(self._evaluator.simulated(Recipe()))
 
-    def build(self, quant: QuantModel, recipes: Sequence[Recipe | None]) -> list[Artefact]:
-        known = (self._backend.all_int16(quant) if recipe is None else recipe for recipe in recipes)
-        return [Artefact(as_simulated(self._evaluator, quant, recipe)) for recipe in known]
+    def build(self, quant: QuantModel, recipe: Recipe) -> Artefact:
+        return Artefact(as_simulated(self._evaluator, quant, recipe))
 
 
 def as_simulated(evaluator: Evaluator, quant: QuantModel, recipe: Recipe) -> Probe:

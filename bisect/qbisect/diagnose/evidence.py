@@ -23,24 +23,29 @@ def lack_of_evidence(evaluator: Evaluator) -> Objection | None:
 
 
 def _too_few(samples: Split) -> Objection | None:
-    search, held = set(samples.search), set(samples.holdout)
+    searched = len({samples.scenes[sample] for sample in samples.search})
     more = tr("Give at least {least} different samples of real data. 32 or more are better.", least=LEAST_SAMPLES)
     if samples.distinct == 1 < samples.given:
         return Objection(tr("All {count} samples are identical, so they show too little.", count=samples.given), more)
     if samples.distinct < LEAST_SAMPLES:
         return Objection(tr("Too few different samples to judge the model: {count}.", count=samples.distinct), more)
-    if held & search:
+    if samples.leaks:
         return Objection(
             tr("The held-out samples repeat the search's samples, so nothing checks the result."),
             tr("Give other samples with --holdout, or leave --holdout out."),
         )
-    if len(held) < LEAST_HELD_OUT:
+    if samples.held_scenes < LEAST_HELD_OUT:
         return Objection(
-            tr("Too few different held-out samples to check the result: {count}.", count=len(held)),
+            tr("Too few different held-out samples to check the result: {count}.", count=samples.held_scenes),
             tr("Give more samples with --holdout, or leave --holdout out."),
         )
-    if len(search) < LEAST_SEARCHED:
-        return Objection(tr("Too few different samples for the search: {count}.", count=len(search)), more)
+    if searched < LEAST_SEARCHED:
+        return Objection(tr("Too few different samples for the search: {count}.", count=searched), more)
+    if samples.unrun:
+        return Objection(
+            tr("The stream is too long: its last {count} steps were not run.", count=samples.unrun),
+            tr("Give a shorter stream."),
+        )
     return None
 
 

@@ -22,6 +22,9 @@ class Findings:
         """What shares are shares of: the sum over the finest windows that were probed."""
         return sum(tree.finest_error for tree in self.trees.values()) or 1.0
 
+    def on(self, evaluator: Evaluator) -> "Findings":
+        return replace(self, evaluator=evaluator)
+
     def adding(self, culprits: Sequence[Culprit], trees: Mapping[str, schema.Window]) -> "Findings":
         return replace(self, culprits=(*worst_first([*self.culprits, *culprits]),), trees={**self.trees, **trees})
 

@@ -1,6 +1,6 @@
 """What must hold before quantization can be blamed: fitting samples, and quantized models that agree unquantized."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,18 +8,20 @@ import onnx
 
 from qbisect.diagnose.causes import has_stand_in, is_unset
 from qbisect.evaluate.evaluator import Evaluator
-from qbisect.metrics.scoring import decibels
+from qbisect.metrics.scoring import Rows, decibels
 from qbisect.model.pair import output_names
 from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import Recipe
 from qbisect.samples.split import spaced
 from qbisect.wording import tr
+from qbisect_workers.graph.edits import Quantize
+from qbisect_workers.tasks.probes import Simulated
 from qbisect_workers.tasks.surveys import Glimpses
 
 SAMPLES = 4
 AGREE_DB = 50.0
 NARROW = 1 / 16
-ENOUGH_RANGES = 20  # with so many, new samples all but surely pass the end of one
+MOST_SURVEYED = 256
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,13 @@ def misfit(evaluator: Evaluator, samples: Sequence[str]) -> Objection | None:
     return None
 
 
-def disagreement(evaluator: Evaluator, floats: Mapping[str, onnx.ModelProto]) -> tuple[Objection | None, list[str]]:
-    """Whether a float model, by its name, differs from the quantized model without its quantizers; and lesser notes."""
+def disagreement(
+    evaluator: Evaluator, floats: Mapping[str, onnx.ModelProto], is_source: bool
+) -> tuple[Objection | None, list[str]]:
+    """Whether a float model, by its name, differs from the quantized model without its quantizers; and lesser notes.
+
+    `is_source` if the quantized model is known to come from that float model, with weights that were fitted to it.
+    """
     some = spaced(evaluator.samples.search, SAMPLES)
     measured = evaluator.rows([evaluator.whole(model, output_names(model)) for model in floats.values()], some)
     (int8,) = evaluator.rows([evaluator.simulated(Recipe())], some)
@@ -104,7 +111,9 @@ def disagreement(evaluator: Evaluator, floats: Mapping[str, onnx.ModelProto]) ->
         )
         lacking = evaluator.quant.alignment.weights - evaluator.quant.alignment.weights_found
         # Weights that were not found stay rounded here, and explain some difference, though not a gross one.
-        if evaluator.metric.loss(rows).sum() > evaluator.metric.loss(int8).sum() * (1.0 if lacking else 0.5):
+        if not is_source and evaluator.metric.loss(rows).sum() > evaluator.metric.loss(int8).sum() * (
+            1.0 if lacking else 0.5
+        ):
             cause = tr("{count} of its weight tensors are not in the float model. ", count=lacking) if lacking else ""
             remedy = tr("Give the float model that was really quantized: the same checkpoint, after any equalisation.")
             return Objection(finding, cause + remedy), notes
@@ -112,13 +121,26 @@ def disagreement(evaluator: Evaluator, floats: Mapping[str, onnx.ModelProto]) ->
     return None, notes
 
 
-def were_calibrated_on(evaluator: Evaluator, samples: Sequence[str]) -> bool:
-    """Min-max ranges never clip the samples that they came from, and nearly always clip others somewhere."""
-    quantizers = [quantizer for quantizer in evaluator.quant.quantizers if not quantizer.constant]
-    if len(quantizers) < ENOUGH_RANGES or not evaluator.quant.calibrated:
-        return False
-    seen = evaluator.extremes((quantizer.tensor_id for quantizer in quantizers), spaced(samples, 8))
-    return not any(_outside(quantizer, np.array(seen[quantizer.tensor_id])) for quantizer in quantizers)
+def unseen_clipping(evaluator: Evaluator, new_ranges: Collection[str]) -> Rows | None:
+    """What clipping would do to the held-out samples, had they not helped to set min-max ranges.
+
+    Such ranges never clip their own samples, and nearly always clip others somewhere. Here each range that they fill
+    ends where the other samples do. None if the held-out samples are new to the model, and so show that themselves.
+    """
+    quant, samples = evaluator.quant, evaluator.samples
+    quantizers = [q for q in quant.quantizers if not (q.constant or q.qparams.scales[1:] or q.tensor_id in new_ranges)]
+    if not (quant.calibrated and quantizers) or samples.stream:
+        return None
+    held = evaluator.extremes((q.tensor_id for q in quantizers), samples.holdout)
+    if any(_outside(q, np.array(held[q.tensor_id])) for q in quantizers):
+        return None
+    rest, edits = evaluator.extremes(held, spaced(samples.calibration, MOST_SURVEYED)), []
+    for q in quantizers:
+        (low, high), step, own, seen = q.qparams.bounds, q.qparams.step, held[q.tensor_id], rest[q.tensor_id]
+        ends = seen[0] if own[0] < low + step else low, seen[1] if own[1] > high - step else high
+        if ends != (low, high) and ends[0] < ends[1]:
+            edits.append(Quantize(q.tensor_id, q.qparams.promoted().spanning(min(ends[0], 0), max(ends[1], 0))))
+    return evaluator.rows([Simulated(tuple(edits))], samples.holdout)[0] if edits else None
 
 
 def _width(quantizer: Quantizer) -> float:

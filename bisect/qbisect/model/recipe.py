@@ -9,7 +9,6 @@ from typing import Literal
 WIDE, FLOAT = 16, 32  # bits
 
 Span = tuple[float, float]
-Setting = str | float | bool | None
 # Ways to write the same values so that a runtime computes with them as written. `unfused` keeps its optimizer
 # from joining a DequantizeLinear with what follows, and `unsigned` stores weights as uint8.
 Guard = Literal["unfused", "unsigned"]
@@ -32,21 +31,43 @@ class Format:
 
 
 @dataclass(frozen=True)
+class Step:
+    """A change of the model itself, which its remedy applies: a rewrite, new ranges, a fit, a compiler's setting."""
+
+    remedy: str
+    choice: str = ""  # it holds for a retrained model too, so result.json keeps it
+    formats: frozenset[Format] = frozenset()  # of a repair, which is for these weights alone
+
+    @property
+    def repair(self) -> "Recipe":
+        return Recipe(self.formats)
+
+
+@dataclass(frozen=True)
 class Recipe:
-    """Formats of one tensor id add up: the most bits count, and a span holds at any number of bits."""
+    """Formats of one tensor add up: the most bits count, and a span holds at any number of bits."""
 
     formats: frozenset[Format] = frozenset()
-    settings: frozenset[tuple[str, Setting]] = frozenset()  # of the toolchain's calibration. None removes one.
+    steps: frozenset[Step] = frozenset()
 
     @staticmethod
-    def of(formats: Iterable[Format]) -> "Recipe":
-        return Recipe(frozenset(formats))
+    def of(formats: Iterable[Format] = (), steps: Iterable[Step] = ()) -> "Recipe":
+        return Recipe(frozenset(formats), frozenset(steps))
 
     @staticmethod
     def union(recipes: Iterable["Recipe"]) -> "Recipe":
         recipes = list(recipes)
-        formats = frozenset(each for recipe in recipes for each in recipe.formats)
-        return Recipe(formats, frozenset(each for recipe in recipes for each in recipe.settings))
+        return Recipe.of((f for each in recipes for f in each.formats), (s for each in recipes for s in each.steps))
+
+    def steps_of(self, remedy: str) -> frozenset[Step]:
+        return frozenset(step for step in self.steps if step.remedy == remedy)
+
+    def choices(self, remedy: str) -> list[str]:
+        return sorted(step.choice for step in self.steps_of(remedy))
+
+    def choosing(self, remedy: str, step: Step | None) -> "Recipe":
+        """With this step in place of the remedy's own."""
+        return Recipe(self.formats, self.steps - self.steps_of(remedy) | ({step} if step else set()))
 
     def __bool__(self) -> bool:
         return self != Recipe()
@@ -81,6 +102,11 @@ class Recipe:
     def asked(self) -> "Recipe":
         """Without its records."""
         return Recipe.of(each for each in self.formats if not each.is_record)
+
+    @property
+    def is_remade(self) -> bool:
+        """Whether it tells of a model with other weights or ranges."""
+        return any(each.is_record for each in self.formats)
 
     def guarded(self, guard: Guard) -> frozenset[str]:
         return frozenset(each.tensor_id for each in self.formats if each.guard == guard)

@@ -1,6 +1,7 @@
 """Scaling the channels between Convs so that each fills its quantizer's range (Nagel et al. 2019, SmoothQuant)."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,8 +9,10 @@ from qbisect.evaluate.evaluator import Evaluator
 from qbisect.model.channels import FIXED, number_channels
 from qbisect.model.layers import find_layers
 from qbisect.model.quant_model import Quantizer, QuantModel
+from qbisect.model.recipe import Recipe
 from qbisect.model.revision import noting, revised
-from qbisect.remedies.refitting import Equalise
+from qbisect.remedies.protocol import Draft, Remedy, Stage
+from qbisect.wording import tr
 from qbisect_workers.fitting.layers import Layer, rescaled_qparams
 from qbisect_workers.tasks.fits import ChannelSpread
 
@@ -18,6 +21,21 @@ MOST_GAIN = 256
 ROUNDS = 3
 UNSEEN = 2  # standard deviations of a Conv's output, which a channel may reach although its Relu hid that so far
 FITTED_NOISE = 0.25  # the part of the weights' rounding noise that is left after a fit
+
+
+class Equalise(Remedy):
+    name, cures, changes_weights, stage = "equalise", ("rounding",), True, Stage.RESCALE
+
+    def choices(self) -> Sequence[str | None]:
+        return "", None
+
+    def apply(self, draft: Draft, recipe: Recipe) -> Draft:
+        quant = equalised(draft.evaluator)
+        scaled = (each.tensor_id for each in quant.applied.formats if each.remedy == self.name)
+        return replace(draft.on(quant), rescaled=draft.rescaled.union(scaled))
+
+    def done(self, name: str) -> str:
+        return tr("The plan scales its channels to similar ranges, and the next layer scales them back.")
 
 
 def equalised(evaluator: Evaluator) -> QuantModel:

@@ -1,48 +1,81 @@
 """Fitting the weights and biases to what the quantized layers before them compute."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from qbisect.evaluate.evaluator import Evaluator
 from qbisect.model.layers import find_layers
-from qbisect.model.quant_model import QuantModel
+from qbisect.model.mixed import exact_values
 from qbisect.model.recipe import Recipe
 from qbisect.model.revision import noting, revised
-from qbisect.remedies.refitting import BiasCorrection, Refit, Rounding
+from qbisect.remedies.protocol import Draft, Remedy, Stage, fit_samples
+from qbisect.wording import tr
 from qbisect_workers.fitting.layers import Step
 from qbisect_workers.graph.edits import Swap
 from qbisect_workers.tasks.fits import Fit
 
-STEPS: Mapping[str, Step] = {Refit.name: "refit", Rounding.name: "rounding", BiasCorrection.name: "bias"}
+REFIT, ROUNDING, BIAS = "refit", "rounding", "bias_correction"
+STEPS: Mapping[str, Step] = {REFIT: "refit", ROUNDING: "rounding", BIAS: "bias"}
 PASSES = 8  # a fit's worth in inferences for each sample, for the progress bar
 MOST_VALUES = 2**26  # of the largest layer's input and output on all samples, which one worker holds twice
 FEWEST_SAMPLES = 4
+LEFT_BY_A_FIT = 0.25  # of each weight's rounding error
 
 
-def fitted(
-    evaluator: Evaluator, recipe: Recipe, ways: Sequence[Sequence[str]], samples: Sequence[str]
-) -> list[QuantModel]:
-    """For each list of remedies, the quantized model whose float weights lie on their grids and suit this recipe."""
-    quant = evaluator.quant
-    layers = tuple(layer for layer in find_layers(quant) if layer.tensor_id not in recipe.bits)
-    own = {name for layer in layers for name in (layer.weights, layer.bias)}
-    edits = tuple(
-        e for e in quant.edits(recipe) if not (isinstance(e, Swap) and quant.topology.origin(e.tensor) in own)
-    )
-    sizes = (sum(quant.topology.elements(name) or 1 for name in (layer.input, layer.output)) for layer in layers)
-    samples = tuple(samples[: max(MOST_VALUES // max(sizes, default=1), FEWEST_SAMPLES)])
-    tasks = {
-        tuple(way): Fit(evaluator.subject, samples, edits, layers, tuple(STEPS[name] for name in way))
-        for way in ways
-        if way and layers
-    }
-    quants = {}
-    for way, found in zip(tasks, evaluator.executor.perform(list(tasks.values()), PASSES * len(samples)), strict=True):
+@dataclass(frozen=True)
+class Fitting(Remedy):
+    """Three remedies that share one pass through the model. A choice lists those that it uses."""
+
+    name, cures, changes_weights, stage = "fit", ("weights",), True, Stage.FIT
+    allowed: tuple[str, ...] = tuple(STEPS)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.allowed
+
+    def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
+        allowed = tuple(name for name in STEPS if name in names)
+        return Fitting(allowed) if remakes and allowed else None
+
+    def choices(self) -> Sequence[str | None]:
+        """Fitting the weights again is the first to overfit."""
+        lists = (self.allowed, [name for name in self.allowed if name != REFIT], ())
+        return list(dict.fromkeys(",".join(names) or None for names in lists))
+
+    def apply(self, draft: Draft, recipe: Recipe) -> Draft:
+        evaluator, quant, names = draft.evaluator, draft.quant, recipe.choices(self.name)[0].split(",")
+        layers = tuple(layer for layer in find_layers(quant) if layer.tensor_id not in recipe.bits)
+        if not layers:
+            return draft
+        own = {name for layer in layers for name in (layer.weights, layer.bias)}
+        edits = tuple(
+            e for e in quant.edits(recipe) if not (isinstance(e, Swap) and quant.topology.origin(e.tensor) in own)
+        )
+        sizes = (sum(quant.topology.elements(name) or 1 for name in (layer.input, layer.output)) for layer in layers)
+        samples = fit_samples(evaluator.samples)[: max(MOST_VALUES // max(sizes), FEWEST_SAMPLES)]
+        task = Fit(evaluator.subject, samples, edits, layers, tuple(STEPS[name] for name in names))
+        (found,) = evaluator.executor.perform([task], PASSES * len(samples))
         qparams_by_id = {
             each.tensor_id: replace(each.qparams, scales=tuple(found.pop(each.output).tolist())) for each in layers
         }
-        quants[way] = revised(quant, found, qparams_by_id)
-        for name in way:
-            tensor_ids = (each.tensor_id for each in layers if each.bias or name != BiasCorrection.name)
-            quants[way] = noting(quants[way], name, tensor_ids)
-    return [quants.get(tuple(way), quant) for way in ways]
+        quant = revised(quant, found, qparams_by_id)
+        for name in names:
+            quant = noting(quant, name, (each.tensor_id for each in layers if each.bias or name != BIAS))
+        return draft.on(quant)
+
+    def preview(self, draft: Draft, recipe: Recipe) -> Draft:
+        quant, names = draft.quant, recipe.choices(self.name)[0].split(",")
+        draft = replace(draft, ends_shifts=BIAS in names)
+        if names == [BIAS]:
+            return draft
+        exact = {w.tensor_id: exact_values(quant, w.tensor_id) for w in quant.weights if not w.feeder}
+        nearer = {name: values + LEFT_BY_A_FIT * (quant.swaps[name] - values) for name, values in exact.items()}
+        return draft.on(replace(quant, swaps={**quant.swaps, **nearer}))
+
+    def done(self, name: str) -> str:
+        return {
+            REFIT: tr(
+                "The plan fits these weights again, so that they make up for the error in their quantized input."
+            ),
+            ROUNDING: tr("The plan rounds these weights so that their errors cancel."),
+            BIAS: tr("The plan shifts this layer's bias against its mean error."),
+        }[name]

@@ -1,10 +1,11 @@
 """No quantizer at all, for a tensor that 16 bits cannot hold: a power spectrum before its Log, or a variance."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qbisect.backends.protocols import Backend
 from qbisect.diagnose.causes import clipping_errors
 from qbisect.diagnose.findings import Findings
 from qbisect.diagnose.sources import bisect_floors
@@ -12,9 +13,13 @@ from qbisect.evaluate.evaluator import Evaluator
 from qbisect.model.by_node import NodeQuantModel
 from qbisect.model.quant_model import QuantizerGroup, QuantModel
 from qbisect.model.recipe import FLOAT, Format, Recipe
+from qbisect.remedies.int16 import Int16
 from qbisect.remedies.protocol import Move, Remedy
 from qbisect.remedies.units import unit_moves
 from qbisect.wording import tr
+
+if TYPE_CHECKING:
+    from qbisect.backends.protocols import Backend
 
 HARMLESS_LOSS = 1e-5  # 50 dB under the signal
 OF_THE_REST = 0.02  # of the error that the weights and the clipping leave in any case
@@ -27,7 +32,11 @@ class Floats(Remedy):
     name, cures = "float", ("dynamic_range",)
     anywhere: bool = False  # where 16 bits would do too
 
-    def propose(self, findings: Findings, backend: Backend) -> list[Move]:
+    def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
+        """Asked for with nothing cheaper beside it, it also does the work of more bits."""
+        return Floats(anywhere=Int16.name not in names) if self.name in names else None
+
+    def propose(self, findings: Findings, backend: "Backend") -> list[Move]:
         evaluator, quant = findings.evaluator, findings.evaluator.quant
         if isinstance(quant, NodeQuantModel):
             return unit_moves(evaluator, quant, self.name)
@@ -39,7 +48,7 @@ class Floats(Remedy):
             if all(q.tensor_id in costs for q in group.quantizers)
         ]
 
-    def done(self) -> str:
+    def done(self, name: str) -> str:
         return tr("The plan leaves it in float.")
 
 
@@ -51,6 +60,22 @@ def in_float(quant: QuantModel, group: QuantizerGroup) -> Recipe:
         *(w.tensor_id for w in quant.weights if w.tensor_id in inputs and not w.feeder),
     ]
     return Recipe.of(Format(tensor_id, Floats.name, FLOAT) for tensor_id in tensor_ids)
+
+
+def keeping_nodes(quant: QuantModel, nodes: Collection[str], possible: Collection[str]) -> Recipe | None:
+    """No quantizer on the inputs, the weights or the outputs of these nodes. None if one of them is not `possible`."""
+    named = [node for node in quant.graph.graph.node if node.name in nodes]
+    read, made = {name for node in named for name in node.input}, {name for node in named for name in node.output}
+    folded = ("Identity", "Relu", "Clip")
+    own = [
+        q.tensor_id
+        for q in quant.quantizers
+        if q.tensor_id in read or quant.topology.origin(q.tensor_id, folded) in made
+    ]
+    weights = (weight.tensor_id for weight in quant.weights if weight.node in nodes and not weight.feeder)
+    return (
+        Recipe.of(Format(name, Floats.name, FLOAT) for name in (*own, *weights)) if set(own) <= set(possible) else None
+    )
 
 
 def _computing(quant: QuantModel, tensor_id: str) -> list[str]:

@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from qbisect.evaluate.evaluator import Evaluator
 from qbisect.model.layers import find_layers, may_rescale
 from qbisect.model.quant_model import Quantizer, QuantizerGroup, QuantModel
-from qbisect.model.recipe import WIDE, Span
+from qbisect.model.recipe import WIDE, Recipe, Span
 from qbisect.model.revision import noting, revised
 from qbisect.model.useful import ALL, possible_range, useful_ranges
-from qbisect.remedies.refitting import Equalise, LeastError
+from qbisect.remedies.protocol import Draft, Remedy, Stage
+from qbisect.wording import tr
 from qbisect_workers.graph.edits import QuantParams
+from qbisect_workers.runtimes.cache import cached_property
 from qbisect_workers.tasks.fits import Histograms
 
 SAMPLES_IN_A_TASK = 8
@@ -24,10 +25,41 @@ HEADROOM = 2.5  # for values that the samples did not show, where there are step
 SAME_RANGE = 1.5  # groups that moving ops join get one range if theirs are this close: it saves a rounding
 
 
+CAUTIONS = ("1", "4", "16", "256")  # how many times clipping counts
+KEEP = "keep"  # the ranges that the model has, unless its values were rescaled
+
+
+@dataclass(frozen=True)
+class LeastError(Remedy):
+    """It joins every round that makes new weights: rescaled tensors, and those in 16 bits, need ranges in any case."""
+
+    name, cures, changes_weights, stage = "least_error", ("rounding", "clipping"), True, Stage.RANGES
+    cautions: tuple[str, ...] = CAUTIONS
+
+    def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
+        return LeastError(CAUTIONS if self.name in names else ()) if remakes else None
+
+    def choices(self) -> Sequence[str | None]:
+        return *self.cautions, KEEP
+
+    def apply(self, draft: Draft, recipe: Recipe) -> Draft:
+        (choice,), ranges = (
+            recipe.choices(self.name),
+            Ranges(draft.evaluator, draft.backend.fixed_ranges(draft.quant), draft.rescaled),
+        )
+        if choice != KEEP or draft.rescaled:
+            draft = draft.on(ranges.quant(float(CAUTIONS[-1] if choice == KEEP else choice)))
+        return replace(draft, wide=ranges.wide)
+
+    def done(self, name: str) -> str:
+        return tr("The plan gives it the range with the least error on the samples.")
+
+
 @dataclass(frozen=True, eq=False)
 class Ranges:
     evaluator: Evaluator
     fixed: Collection[str]  # the tensor ids whose range the target sets itself
+    rescaled: Collection[str]
 
     def quant(self, caution: float) -> QuantModel:
         """Clipping counts `caution` times: large values often matter more than their share of the power."""
@@ -90,7 +122,7 @@ class Ranges:
         """Behind a global pool, a sample shows one value of each channel. Once equalised, any new one may clip."""
         quant = self.evaluator.quant
         pooled = set((quant.topology.shape(quantizer.tensor_id) or ())[2:]) == {1}
-        return pooled and Equalise.name in quant.applied.remedies(quantizer.tensor_id)
+        return pooled and quantizer.tensor_id in self.rescaled
 
     def _shared(self, linked: Sequence[Quantizer], qparams_by_id: Mapping[str, QuantParams]) -> dict[str, QuantParams]:
         """One grid for as many as are near the widest, then for those near the widest of the rest."""

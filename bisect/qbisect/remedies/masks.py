@@ -1,6 +1,7 @@
 """Ranges that cut an attention mask's huge constant down to what the Softmax needs."""
 
-from qbisect.backends.protocols import Backend
+from typing import TYPE_CHECKING
+
 from qbisect.diagnose.findings import Findings
 from qbisect.diagnose.masks import masked_spans
 from qbisect.model.recipe import Format, Recipe
@@ -9,11 +10,14 @@ from qbisect.wording import tr
 from qbisect_workers.graph.edits import Quantize
 from qbisect_workers.tasks.probes import Simulated
 
+if TYPE_CHECKING:
+    from qbisect.backends.protocols import Backend
+
 
 class Masks(Remedy):
     name, cures = "mask", ("mask",)
 
-    def repair(self, findings: Findings, backend: Backend) -> Recipe:
+    def repair(self, findings: Findings, backend: "Backend") -> Recipe:
         evaluator = findings.evaluator
         spans = masked_spans(evaluator) if backend.sets_ranges else {}
         if not spans:
@@ -32,5 +36,5 @@ class Masks(Remedy):
         )
         return Recipe.of(Format(tensor_id, self.name, span=span) for tensor_id, span in spans.items() if after < before)
 
-    def done(self) -> str:
+    def done(self, name: str) -> str:
         return tr("The plan gives it a range that cuts the mask's constant to a small one, which masks just as well.")

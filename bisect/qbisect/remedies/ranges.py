@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping, Set
+from typing import TYPE_CHECKING
 
-from qbisect.backends.protocols import Backend
 from qbisect.diagnose.causes import is_unset
 from qbisect.diagnose.findings import Findings
 from qbisect.diagnose.sources import bisect_floors
@@ -16,6 +16,9 @@ from qbisect.wording import tr
 from qbisect_workers.graph.edits import Quantize
 from qbisect_workers.tasks.probes import Simulated
 
+if TYPE_CHECKING:
+    from qbisect.backends.protocols import Backend
+
 HEADROOM = 1.25  # over the values seen
 MOST = 16
 CLEAR_GAIN = 0.5  # of a group's error, for the most that a repair may leave
@@ -26,7 +29,7 @@ class Ranges(Remedy):
 
     name, cures = "range", ("clipping", "bad_range")
 
-    def repair(self, findings: Findings, backend: Backend) -> Recipe:
+    def repair(self, findings: Findings, backend: "Backend") -> Recipe:
         if not backend.sets_ranges:
             return Recipe()
         evaluator, blamed = findings.evaluator, {c.tensor_id for c in findings.culprits if c.cause in self.cures}
@@ -51,7 +54,7 @@ class Ranges(Remedy):
         recipe = Recipe.union(self._recipe(group, spans[group]) for group in better)
         return Recipe.union([recipe, self._clamped(evaluator.quant, blamed, recipe)])
 
-    def propose(self, findings: Findings, backend: Backend) -> list[Move]:
+    def propose(self, findings: Findings, backend: "Backend") -> list[Move]:
         if not backend.sets_ranges:
             return []
         evaluator, loud, moves = findings.evaluator, _loud(findings.evaluator), []
@@ -64,7 +67,7 @@ class Ranges(Remedy):
                 )
         return moves
 
-    def done(self) -> str:
+    def done(self, name: str) -> str:
         return tr("The plan gives it a new range.")
 
     def _clamped(self, quant: QuantModel, blamed: Set[str | None], repaired: Recipe) -> Recipe:

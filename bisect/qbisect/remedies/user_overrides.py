@@ -1,15 +1,20 @@
 """The user's own plan, by the names of nodes or tensors, as moves."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
-from qbisect.backends.protocols import Backend
 from qbisect.errors import InputError, listing
+from qbisect.model.lengths import length_nodes
 from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import WIDE, Format, Recipe
 from qbisect.remedies.floats import in_float
 from qbisect.remedies.protocol import Move
+
+if TYPE_CHECKING:
+    from qbisect.backends.protocols import Backend
 
 FOLDED = ("Identity", "Relu", "Clip")  # a node's quantizer may lie behind these
 
@@ -19,7 +24,7 @@ class UserOverrides:
     int16: Sequence[str] = ()
     floats: Sequence[str] = ()
 
-    def moves(self, quant: QuantModel, backend: Backend) -> tuple[Move, ...]:
+    def moves(self, quant: QuantModel, backend: "Backend") -> tuple[Move, ...]:
         """A name stands for its whole group: tensors with one grid gain nothing unless they all change."""
         options, costs, moves = backend.int16_options(quant), backend.float_costs(quant), dict[Recipe, float]()
         for name in self.int16:
@@ -39,6 +44,24 @@ class UserOverrides:
                     raise InputError(f"--float {name}: --target {backend.name} cannot leave it in float. Try --int16.")
                 moves[in_float(quant, group)] = sum(costs[quantizer.tensor_id] for quantizer in group.quantizers)
         return tuple(Move(recipe, cost) for recipe, cost in moves.items())
+
+
+def matching(nodes: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    """A pattern is a node's whole name, or has * and ? as in a shell."""
+    return [node for node in nodes if any(node == pattern or fnmatchcase(node, pattern) for pattern in patterns)]
+
+
+def kept_in_float(patterns: Sequence[str], quant: QuantModel, backend: "Backend") -> Recipe:
+    """The nodes that the user names, and those that set an output's length, where any error ruins a sample."""
+    nodes = [node.name for node in quant.graph.graph.node if node.name]
+    lengths = [node.name for node in length_nodes(quant.graph.graph)]
+    for pattern in (pattern for pattern in patterns if not matching(nodes, [pattern])):
+        nearest = listing(get_close_matches(pattern, nodes, 3, cutoff=0))
+        raise InputError(f"--keep-float {pattern}: no node has such a name. The nearest are {nearest}.")
+    recipe = backend.kept_in_float(quant, matching(nodes, patterns)) if patterns else Recipe()
+    if recipe is None:
+        raise InputError(f"--keep-float: --target {backend.name} cannot leave these nodes in float. Leave it out.")
+    return Recipe.union([recipe, backend.kept_in_float(quant, lengths) or Recipe()])
 
 
 def _named(quant: QuantModel, flag: str, name: str) -> list[Quantizer]:

@@ -117,9 +117,9 @@ def _ship(result: schema.Result) -> Cell:
         return Cell(tr("In float only"), tr("No int8 model is both accurate and fast enough."))
     if result.verdict == "not_quantization":
         return Cell(tr("No"), tr("Correct the problem above first."))
-    if result.verdict == "out_of_reach":
+    if result.verdict == "out_of_reach" and result.ship != "not_yet":
         return Cell(tr("No"), tr("qbisect could not confirm that a model meets the goal."))
-    if not is_proven(result):
+    if result.ship == "not_yet" or not is_proven(result):
         return Cell(tr("Not yet"), tr("The compiled model was not measured, and it can be much worse."))
     return Cell(tr("Yes"), tr("With the plan.") if has_plan(result) else tr("Your model needs no change."))
 

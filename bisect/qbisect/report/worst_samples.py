@@ -1,21 +1,18 @@
 """What float, int8 and the plan make of the worst samples. It is for the page alone: result.json holds no images."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
 from qbisect import schema
-from qbisect.backends.horizon.config import INPUT
-from qbisect.evaluate.evaluator import Evaluator
-from qbisect.inputs import Inputs
 from qbisect.metrics.views import Viewer
 from qbisect.report.answer import has_plan
 from qbisect.search.plan import Plan
 from qbisect_workers.tasks.blobs import unpack
 from qbisect_workers.tasks.looks import Look
-from qbisect_workers.tasks.probes import Probe, Scoring
+from qbisect_workers.tasks.probes import Scoring
 
 SHOWN_SAMPLES = 3
 LEAST_SIDE = 16  # of an image; a smaller input is a feature map
@@ -30,16 +27,14 @@ class SampleView:
     views: Mapping[str, np.ndarray]  # by model; float comes first
 
 
-def view_worst_samples(
-    inputs: Inputs, evaluator: Evaluator, plan: Plan, reference: Probe, result: schema.Result
-) -> list[SampleView]:
-    evaluator = replace(evaluator, quant=plan.quant)
+def view_worst_samples(plan: Plan, result: schema.Result) -> list[SampleView]:
+    evaluator, reference = plan.evaluator, plan.toolchain.reference
     roles: list[schema.Role] = ["int8", "plan"] if has_plan(result) else ["int8"]
     probes = {role: probe for role in roles if (probe := plan.roles[role].artefact.probe)}
     scoring = Scoring(evaluator.subject, evaluator.scorer, reference, None, evaluator.padding, evaluator.samples.stream)
     blobs = {evaluator.samples.names[blob]: blob for blob in evaluator.samples.search}
     names = [worst.sample for worst in result.worst_samples[:SHOWN_SAMPLES]]
-    images = [image_of(unpack(evaluator.catalog.read(blobs[name])), _colours(inputs)) for name in names]
+    images = [image_of(unpack(evaluator.catalog.read(blobs[name])), plan.inputs.source.colours) for name in names]
     tasks = [
         Look(scoring, (*probes.values(),), blobs[name], Viewer(evaluator.metric, image.size if image else None))
         for name, image in zip(names, images, strict=True)
@@ -69,9 +64,3 @@ def image_of(feeds: Mapping[str, np.ndarray], colours: str) -> Image.Image | Non
 
 def _bytes(pixels: np.ndarray) -> bytes:
     return pixels.clip(0, 255).round().astype(np.uint8).tobytes()
-
-
-def _colours(inputs: Inputs) -> str:
-    """Of the samples as the model takes them."""
-    formats = inputs.config.each(INPUT, "input_type_rt") if inputs.config else []
-    return next((name for name in formats if name != "featuremap"), inputs.job.color or "rgb")

@@ -5,56 +5,44 @@ import numpy as np
 from qbisect.diagnose.causes import Culprit
 from qbisect.diagnose.uncalibrated import fault_in_words
 from qbisect.errors import listing
-from qbisect.inputs import Inputs
-from qbisect.remedies import REMEDIES
+from qbisect.model.recipe import FLOAT
 from qbisect.search.plan import Plan
 from qbisect.wording import span, tr
 
 DOMINANT = 0.5
 OVERSIZED = 4.0
+ROUNDING = ("rounding", "shared_scale")  # the causes that more bits cure
 
 
-def advise(inputs: Inputs, plan: Plan, culprit: Culprit) -> str:
-    by_node = not plan.quant.calibrated and culprit.cause != "saturation"
-    fault = fault_in_words(plan.quant.dialect, culprit.cause, culprit.seen) if by_node else _fault(culprit)
-    if plan.remade:
+def advise(plan: Plan, culprit: Culprit) -> str:
+    quant, words = plan.trial.quant, plan.inputs.backend.words
+    by_node = not quant.calibrated and culprit.cause != "saturation"
+    fault = fault_in_words(quant.dialect, culprit.cause, culprit.seen) if by_node else _fault(culprit)
+    if plan.delivery.description:
         return f"{fault} " + tr("The plan starts again from the float model, without this quantizer.")
-    refused = culprit.tensor in plan.roles.get("plan", plan.roles["int8"]).artefact.refused
-    done = [] if refused else [words_for(name) for name in _used(plan, culprit)]
+    refused = culprit.tensor in plan.trial.artefact.refused
+    done = [] if refused else [words[name] for name in _used(plan, culprit)]
     if by_node:
         return " ".join([fault, *(done or [tr("It is not in the plan.")])])
     if not done:
-        return " ".join([fault, _why_not(inputs, plan, culprit), _by_hand(culprit)]).strip()
-    rest = (
-        [] if is_cured(plan, culprit) else [tr("That does not cure it."), _unused(inputs, culprit), _by_hand(culprit)]
-    )
-    return " ".join(filter(None, [fault, *done, *rest]))
+        return " ".join([fault, _why_not(plan, culprit), _by_hand(culprit)]).strip()
+    rest = [tr("That does not cure it."), _unused(plan, culprit), _by_hand(culprit)]
+    return " ".join(filter(None, [fault, *done, *([] if _is_cured(plan, culprit) else rest)]))
 
 
-def is_cured(plan: Plan, culprit: Culprit) -> bool:
+def _is_cured(plan: Plan, culprit: Culprit) -> bool:
     """Whether the plan does something to a culprit that meets its cause."""
     used = _used(plan, culprit)
-    if "float" in used or culprit.cause in ("fusion", "saturation"):
+    if plan.trial.formats.bits.get(culprit.tensor_id or "") == FLOAT or culprit.cause in ("fusion", "saturation"):
         return bool(used)
-    if culprit.cause in REMEDIES["int16"].cures:  # int16 at other groups may serve as well
+    if culprit.cause in ROUNDING:  # more bits for other groups may serve as well
         return culprit.left_in_16_bits <= DOMINANT
-    return any(culprit.cause in REMEDIES[name].cures for name in used if name in REMEDIES)
-
-
-def words_for(remedy: str) -> str:
-    match remedy:
-        case "cpu":
-            return tr("The plan runs its nodes on the CPU.")
-        case "unfuse":
-            return tr("The plan keeps ONNX Runtime from fusing or merging these nodes.")
-        case "unsigned":
-            return tr("The plan stores the same weights as uint8, which does not saturate.")
-    return REMEDIES[remedy].done()
+    return any(culprit.cause in remedy.cures and {*remedy.names} & {*used} for remedy in plan.inputs.remedies)
 
 
 def _used(plan: Plan, culprit: Culprit) -> list[str]:
     """A fault of the compiler has no tensor id."""
-    return plan.changes.remedies(culprit.tensor_id) if culprit.tensor_id else []
+    return plan.trial.changes.remedies(culprit.tensor_id) if culprit.tensor_id else []
 
 
 def _fault(culprit: Culprit) -> str:
@@ -89,34 +77,31 @@ def _fault(culprit: Culprit) -> str:
     return tr("Its {bits}-bit steps are too coarse.", bits=culprit.qparams.bits) + coarse
 
 
-def _why_not(inputs: Inputs, plan: Plan, culprit: Culprit) -> str:
-    quantizer = plan.quant.by_id.get(culprit.tensor_id or "")
-    if (
-        quantizer
-        and culprit.cause in REMEDIES["int16"].cures
-        and (refusal := inputs.backend.refusal(plan.quant, quantizer))
-    ):
+def _why_not(plan: Plan, culprit: Culprit) -> str:
+    inputs, quant, rankings = plan.inputs, plan.trial.quant, plan.search.rankings.values()
+    quantizer = quant.by_id.get(culprit.tensor_id or "")
+    if quantizer and culprit.cause in ROUNDING and (refusal := inputs.backend.refusal(quant, quantizer)):
         return tr("It cannot be set to int16: {reason}.", reason=refusal)
-    if culprit.tensor_id in plan.banned.tensor_ids:
+    if any(culprit.tensor_id in move.recipe.tensor_ids for ranking in rankings for move in ranking.banned):
         return tr("It is not in the plan: the compiler refused that change, or the build got worse with it.")
-    if inputs.user_moves:
+    if inputs.user_moves or not inputs.rounds or plan.search.out_of_time:
         return tr("It is not in the plan.")
-    if not inputs.remedies:
-        return tr("Run without --remedies none to get a plan.")
     if culprit.cause in ("fusion", "saturation"):
         return tr("It is not in the plan: no way of writing the model avoided it.")
-    if any(culprit.tensor_id in move.recipe.tensor_ids for point in plan.frontier for move in point.moves):
+    if not rankings:
+        return tr("It is not in the plan: the goal is met without it.")
+    if any(culprit.tensor_id in move.recipe.tensor_ids for each in rankings for move in (*each.whole, *each.too_slow)):
         return tr("It is not in the plan: other changes gain more for their cost.")
-    if unused := _unused(inputs, culprit):
+    if unused := _unused(plan, culprit):
         return tr("It is not in the plan.") + " " + unused
     return tr("It is not in the plan: no remedy for this target changes it.")
 
 
-def _unused(inputs: Inputs, culprit: Culprit) -> str:
+def _unused(plan: Plan, culprit: Culprit) -> str:
     """A remedy for it that this run was not allowed to use."""
     cause = "dynamic_range" if culprit.left_in_16_bits > DOMINANT else culprit.cause
-    used = {remedy.name for remedy in inputs.remedies}
-    missing = [remedy.name for remedy in REMEDIES.values() if cause in remedy.cures and remedy.name not in used]
+    allowed = frozenset[str]().union(*plan.inputs.rounds)
+    missing = [name for r in plan.inputs.remedies for name in r.names if cause in r.cures and name not in allowed]
     return tr("You can add {remedy} to --remedies, or give --remedies all.", remedy=missing[0]) if missing else ""
 
 

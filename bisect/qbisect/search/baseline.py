@@ -1,18 +1,22 @@
-"""The model as the user gave it: whether quantization can be blamed, and whether anything is wrong."""
+"""The model as the user gave it: whether quantization can be blamed, and whether these samples can show anything."""
 
 from dataclasses import dataclass, replace
 
-from qbisect.backends.horizon.pipeline_check import check_pipeline
+import numpy as np
+
 from qbisect.backends.protocols import Toolchain
+from qbisect.diagnose.checkpoint import other_checkpoint
 from qbisect.diagnose.evidence import lack_of_evidence
 from qbisect.diagnose.premises import Objection, disagreement, misfit
 from qbisect.errors import InputError, listing
 from qbisect.evaluate.evaluator import Evaluator
 from qbisect.inputs import Inputs
-from qbisect.metrics.scoring import Rows
-from qbisect.search.goal import Goal
-from qbisect.search.trials import EXCESS, Trial, held_out_rows, is_too_slow, measure_trials
+from qbisect.model.recipe import Recipe
+from qbisect.search.trials import Trial
 from qbisect.wording import tr
+
+MOST_RARE = 8
+RARE = 2.0  # times the largest loss among the search's samples
 
 
 @dataclass(frozen=True)
@@ -20,55 +24,47 @@ class Baseline:
     given: Trial
     objection: Objection | None  # to blaming quantization
     doubt: Objection | None  # that these samples can show a model to be good
-    healthy: bool
-    lucky: bool  # it meets the goal, and the only doubt is that this may be luck
     notes: tuple[str, ...]
 
-    @property
-    def needs_plan(self) -> bool:
-        return not (self.objection or self.healthy)
 
-
-def measure_baseline(inputs: Inputs, evaluator: Evaluator, toolchain: Toolchain) -> Baseline:
-    doubt = lack_of_evidence(evaluator)
-    objection, suspicions = check_pipeline(inputs.job, inputs.config, inputs.pair.inputs, inputs.floats.values())
-    objection, notes, holdout = (
-        objection or misfit(evaluator, evaluator.samples.search),
-        list[str](),
-        inputs.job.holdout,
+def with_rare_samples(evaluator: Evaluator) -> Evaluator:
+    """The samples that the search leaves out run once. Any that go far worse than its own join it."""
+    samples = evaluator.samples
+    if not samples.others:
+        return evaluator
+    losses = evaluator.metric.loss(evaluator.rows([evaluator.simulated(Recipe())], samples.others)[0])
+    worst = np.argsort(-losses, kind="stable")[:MOST_RARE]
+    rare = [samples.others[at] for at in worst if losses[at] > RARE * evaluator.metric.loss(evaluator.int8).max()]
+    others = tuple(sample for sample in samples.others if sample not in rare)
+    return (
+        evaluator.with_samples(replace(samples, search=(*samples.search, *rare), others=others)) if rare else evaluator
     )
-    if holdout and not objection and (objection := misfit(evaluator, evaluator.samples.holdout)):
+
+
+def find_objections(inputs: Inputs, evaluator: Evaluator) -> tuple[Objection | None, Objection | None, list[str]]:
+    """An objection, a doubt and notes, before any model is scored."""
+    doubt, samples, holdout = lack_of_evidence(evaluator), evaluator.samples, inputs.job.holdout
+    objection, notes = inputs.source.check(inputs.pair, inputs.floats.values())
+    objection = objection or misfit(evaluator, samples.search)
+    if holdout and not objection and (objection := misfit(evaluator, samples.holdout)):
         objection = replace(objection, finding=f"{holdout.name}: {objection.finding}")
-    if not objection:
-        objection, notes = disagreement(evaluator, inputs.floats)
-    (given,) = measure_trials(evaluator, toolchain, [((), toolchain.given())])
-    assert given.rows
-    timed = toolchain.basis == "onnxruntime" or given.artefact.speed or (toolchain.budget and toolchain.repeats_given)
-    if inputs.job.max_latency and not timed:
-        raise InputError(
-            "--max-latency needs the compiler's latency. Give --hb-config and --toolchain, or leave it out."
-        )
-    if not objection:
-        evaluator.metric.check_rows(given.rows)
-    goal, (held,) = Goal(inputs.job, evaluator), held_out_rows(evaluator, toolchain, [given])
-    doubt = doubt or _nothing_to_compare(evaluator, held) or _unseen(inputs)
-    slow = given.artefact.objection or is_too_slow(inputs.job, given, given)
-    healthy = goal.suffices(given.rows) and goal.suffices(held) and not slow
-    luck = goal.luck(given.rows, held) if healthy and not (objection or doubt) else None
-    baseline = Baseline(given, objection, doubt or luck, healthy, bool(luck), (*notes, *suspicions, *toolchain.notes))
-    if baseline.needs_plan and given.share > EXCESS:
-        given = replace(given, faults=toolchain.faults(given.artefact))
-        if given.faults.guards:
-            (built,) = toolchain.build(evaluator.quant, [given.faults.guards])
-            (guarded,) = measure_trials(evaluator, toolchain, [((), built)])
-            given = replace(given, guarded=guarded)
-        return replace(baseline, given=given)
-    return baseline
+    if not (objection := objection or other_checkpoint(evaluator, inputs.pair)):
+        objection, more = disagreement(evaluator, inputs.floats, bool(inputs.pair.is_source))
+        notes = [*more, *notes]
+    return objection, doubt or _unseen(inputs), notes
 
 
-def _nothing_to_compare(evaluator: Evaluator, held: Rows) -> Objection | None:
+def measure_given(evaluator: Evaluator, toolchain: Toolchain) -> Trial:
+    artefact = toolchain.given()
+    assert artefact.probe
+    return Trial(evaluator.quant, artefact, rows=evaluator.rows([artefact.probe], reference=toolchain.reference)[0])
+
+
+def nothing_to_compare(evaluator: Evaluator, toolchain: Toolchain) -> Objection | None:
     try:
-        evaluator.metric.check_rows(held)
+        evaluator.metric.check_rows(
+            evaluator.rows([toolchain.reference], evaluator.samples.holdout, toolchain.reference)[0]
+        )
     except InputError:
         return Objection(
             tr("The float model finds nothing in the held-out samples."),

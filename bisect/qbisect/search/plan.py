@@ -1,105 +1,128 @@
-"""A plan, as it was measured on the search's samples and on held-out ones."""
+"""From the user's model to a plan, and its verdict."""
 
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from qbisect import schema
-from qbisect.backends.protocols import Toolchain
+from qbisect.backends.protocols import Delivery, Toolchain
+from qbisect.backends.simulation import Simulation
+from qbisect.errors import InputError
+from qbisect.evaluate.accuracy import check_truth
 from qbisect.evaluate.evaluator import Evaluator
 from qbisect.inputs import Inputs
-from qbisect.job.output_folder import FITTED, INT8, MIXED
+from qbisect.job.progress import MEASURING, REPORTING
 from qbisect.metrics.scoring import Rows
-from qbisect.model.onnx_files import stand_alone
-from qbisect.model.quant_model import QuantModel
-from qbisect.model.recipe import Recipe
-from qbisect.remedies.protocol import Move, recipe_of
-from qbisect.search.choose import Point
-from qbisect.search.goal import Goal
-from qbisect.search.trials import Trial, held_out_rows
+from qbisect.remedies.protocol import Draft
+from qbisect.search.baseline import Baseline, find_objections, measure_given, nothing_to_compare, with_rare_samples
+from qbisect.search.drafts import Drafts
+from qbisect.search.drops import Judge
+from qbisect.search.examination import Examination
+from qbisect.search.latency import Limit
+from qbisect.search.objective import ShareGoal, objective_of
+from qbisect.search.search import Search
+from qbisect.search.standings import Standings
+from qbisect.search.trials import Trial, Trials
+from qbisect_workers.runtimes.cache import cached_property
 
-NEAR_MISS = 0.1  # of the gap
+RESERVE = 0.1  # of a limit on time, for the test and the report, beside what measuring the user's model took
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    quant: QuantModel  # that its moves change
-    basis: schema.Basis
-    roles: Mapping[schema.Role, Trial]
-    held_out: Mapping[schema.Role, Rows]
-    frontier: tuple[Point, ...] = ()
-    builds: tuple[Trial, ...] = ()  # of a compiler. The user's own comes first.
-    banned: Recipe = field(default_factory=Recipe)  # what the toolchain refused or spoiled
-    peeked: bool = False  # whether a score on the held-out samples changed it
-    notes: tuple[str, ...] = ()
-    speed: tuple[schema.Speed, ...] = ()  # on this CPU
-    remade: bytes = b""  # the model to ship, if it was made again from the float one
-    fitted: bytes = b""  # the user's float model with its weights, for a QDQ model
+    inputs: Inputs
+    baseline: Baseline
+    search: Search
+    examination: Examination
+    healthy: bool
+    roles: Mapping[schema.Role, Trial]  # "plan" is there if a search ran
 
     @property
-    def moves(self) -> tuple[Move, ...]:
-        return self.roles["plan"].moves or () if "plan" in self.roles else ()
+    def evaluator(self) -> Evaluator:
+        return self.search.trials.evaluator
 
     @property
-    def recipe(self) -> Recipe:
-        return Recipe.union([recipe_of(self.moves), self.roles.get("plan", self.roles["int8"]).guards])
+    def toolchain(self) -> Toolchain:
+        return self.search.trials.toolchain
 
     @property
-    def changes(self) -> Recipe:
-        """All that differs from the user's model."""
-        return Recipe.union([self.quant.applied, self.recipe])
+    def trial(self) -> Trial:
+        """The one to ship."""
+        return self.roles.get("plan", self.roles["int8"])
 
-    @property
-    def searched(self) -> dict[schema.Role, Rows]:
-        return {role: trial.rows for role, trial in _with_guarded(self.roles).items() if trial.rows}
+    @cached_property
+    def held_out(self) -> dict[schema.Role, Rows]:
+        rows = self.evaluator.executor.map(self.examination.held_out, self.roles.values())
+        return dict(zip(self.roles, rows, strict=True))
 
-
-def no_plan(evaluator: Evaluator, toolchain: Toolchain, given: Trial) -> Plan:
-    return replace(checked(evaluator, toolchain, {"int8": given}), builds=(given,) * (toolchain.basis == "compiled"))
-
-
-def checked(
-    evaluator: Evaluator, toolchain: Toolchain, roles: Mapping[schema.Role, Trial], guarded: bool = True
-) -> Plan:
-    """Without `guarded`, the gap on the held-out samples starts from the user's model as it runs."""
-    trials = _with_guarded(roles) if guarded else roles
-    held_out = held_out_rows(evaluator, toolchain, list(trials.values()))
-    return Plan(evaluator.quant, toolchain.basis, roles, dict(zip(trials, held_out, strict=True)))
+    @cached_property
+    def delivery(self) -> Delivery:
+        trial = self.trial
+        models = self.inputs.backend.models(trial.quant, trial.formats)
+        built = self.toolchain.delivery(trial.artefact, self.roles["int8"].artefact)
+        return replace(built, files=models | built.files)
 
 
-def _with_guarded(roles: Mapping[schema.Role, Trial]) -> Mapping[schema.Role, Trial]:
-    return {**roles, "guarded": guarded} if (guarded := roles["int8"].guarded) else roles
-
-
-def level_of(goal: Goal, rows: Mapping[schema.Role, Rows]) -> float | None:
-    """The score that the plan must reach on these samples. What guards gain is free, and no part of the gap."""
-    if "best" not in rows:
-        return goal.job.goal
-    return goal.level(
-        rows.get("guarded", rows["int8"]), max(map(goal.evaluator.metric.score, (rows["best"], rows["plan"])))
+def make_plan(inputs: Inputs, evaluator: Evaluator, started: float) -> Plan:
+    """`started` is when the job did, on the monotonic clock."""
+    job, backend, executor, measuring = inputs.job, inputs.backend, evaluator.executor, time.monotonic()
+    executor.progress.enter(MEASURING)
+    objection, doubt, notes = find_objections(inputs, evaluator)
+    evaluator = evaluator if objection or doubt else with_rare_samples(evaluator)
+    toolchain = backend.toolchain(evaluator, inputs.pair)
+    executor.progress.schedule(
+        len(evaluator.quant.groups), len(evaluator.samples.search), toolchain.budget * toolchain.effort
     )
+    given = measure_given(evaluator, toolchain)
+    if not objection and given.rows:
+        evaluator.metric.check_rows(given.rows)
+        if inputs.truth:
+            check_truth(evaluator, inputs.truth)
+    baseline = Baseline(given, objection, doubt or nothing_to_compare(evaluator, toolchain), (*notes, *toolchain.notes))
+
+    search, examination = _prepared(inputs, toolchain, evaluator, given)
+    may_stay = not (objection or search.standings.must_change or inputs.user_moves)
+    healthy, roles = may_stay and examination.is_healthy(search.trials.given), {}
+    if not (objection or healthy):
+        search.trials.find_faults_of_given()
+        if not toolchain.budget:  # it could only measure the user's own build
+            simulation = Simulation(evaluator)
+            given = replace(measure_given(evaluator, simulation), faults=search.trials.given.faults)
+            search, examination = _prepared(inputs, simulation, evaluator, given)
+        seconds = job.time_limit and (1 - RESERVE) * job.time_limit.total_seconds() - (time.monotonic() - measuring)
+        roles = _searched(inputs, search, started + seconds if isinstance(seconds, float) else None)
+    executor.progress.enter(REPORTING)
+    return Plan(inputs, baseline, search, examination, healthy, {"int8": search.trials.given, **roles})
 
 
-def lack_of(goal: Goal, rows: Mapping[schema.Role, Rows], role: schema.Role = "plan") -> float:
-    """How far a model is under that."""
-    level = level_of(goal, rows)
-    return 0.0 if level is None else max(level - goal.evaluator.metric.score(rows[role]), 0.0)
+def _prepared(inputs: Inputs, toolchain: Toolchain, evaluator: Evaluator, given: Trial) -> tuple[Search, Examination]:
+    job, judge = inputs.job, Judge(evaluator, toolchain.reference, inputs.truth)
+    trials = Trials(Drafts(Draft(evaluator, inputs.backend, toolchain), inputs.remedies), given)
+    if job.max_latency and toolchain.budget:
+        trials.time_given()
+    limit = Limit(trials, toolchain.limit_us(job.latency_limit, trials.given.artefact))
+    if job.max_latency and not limit.limit_us:
+        raise InputError(f"--max-latency needs the compiler's latency. {inputs.backend.how_to_prove()}")
+    must_change = bool(given.artefact.objection or limit.is_too_slow(trials.given) or inputs.kept_in_float)
+    assert given.rows
+    standings = Standings(trials, objective_of(job, evaluator, given.rows), limit, judge, must_change)
+    return Search(inputs, trials, standings, limit), Examination(job, judge, standings)
 
 
-def misses_in_search(goal: Goal, plan: Plan) -> bool:
-    """A build rounds otherwise than its simulation. Without --goal, held-out samples judge such a near miss."""
-    rows, score = plan.searched, goal.evaluator.metric.score
-    relative = goal.job.goal is None and plan.basis == "onnxruntime"
-    gap = score(rows["best"]) - score(rows.get("guarded", rows["int8"])) if relative else 0
-    return lack_of(goal, rows) > NEAR_MISS * max(gap, 0)
-
-
-def model_files(inputs: Inputs, plan: Plan) -> dict[str, bytes]:
-    """Where nothing is changed, the model to ship is the very one that was measured."""
-    models = {MIXED: plan.remade} if plan.remade else inputs.backend.models(plan.quant, plan.recipe)
-    if MIXED in models and not (plan.changes or plan.remade) and not inputs.backend.as_written:
-        models[MIXED] = inputs.pair.given.SerializeToString()
-    if plan.fitted:
-        models[FITTED] = plan.fitted
-    if inputs.job.quantizes_first:
-        models[INT8] = inputs.pair.quantized_path.read_bytes()
-    return {name: content for model in models.items() for name, content in stand_alone(*model).items()}
+def _searched(inputs: Inputs, search: Search, deadline: float | None) -> dict[schema.Role, Trial]:
+    trials, standings = search.trials, search.standings
+    roles: dict[schema.Role, Trial] = {}
+    if inputs.user_moves:
+        return {"plan": search.try_plan(inputs.user_moves)}
+    if isinstance(standings.objective, ShareGoal) and trials.given.faults.guards:
+        guarded = trials.built(inputs.kept_in_float, ())
+        if guarded and guarded.rows:  # what guards gain is free, and no part of the gap
+            roles["guarded"], standings.objective = guarded, replace(standings.objective, start=guarded.rows)
+    search.run(deadline)
+    if not inputs.rounds:
+        return {}
+    chosen = standings.chosen
+    if not standings.meets(chosen, margin=False):
+        chosen = trials.fallback(chosen) or chosen
+    roles |= {"plan": chosen, "best": standings.best}
+    return roles | ({"all_int16": trials.all_int16} if trials.all_int16 and trials.all_int16.rows else {})

@@ -1,71 +1,177 @@
-"""Trials: builds, measured on the search's samples."""
+"""Recipes, evaluated: estimated, simulated, timed or built. All is cached, and only builds use the budget."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from qbisect.backends.protocols import Artefact, Backend, Faults, Toolchain
-from qbisect.backends.simulation import Simulation
-from qbisect.evaluate.evaluator import Evaluator
+from qbisect.backends.protocols import Artefact, Faults, Toolchain
+from qbisect.backends.simulation import as_simulated
 from qbisect.evaluate.intervals import draws
-from qbisect.job.options import Job
+from qbisect.job.progress import BUILDING
 from qbisect.metrics.scoring import Metric, Rows
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Recipe
-from qbisect.remedies.protocol import Move
+from qbisect.model.revision import noting
+from qbisect.remedies.protocol import Move, Stage, recipe_of, unseen_samples
+from qbisect.search.drafts import Drafts
+from qbisect_workers.runtimes.cache import cached_property
+from qbisect_workers.tasks.probes import Probe
 
-EXCESS = 1.2  # a build with this much of the simulated loss has more than re-rolled rounding
-GROSS = 2.0  # and with this much, even if few samples show it
+GROSS = 2.0  # times the simulated loss: such a build is faulty even if few samples show it
 CONFIDENCE = 0.95
+GUARDED_BUILDS = 2  # of one plan: guards can bring out further faults
 
-Moves = tuple[Move, ...] | None  # None: the toolchain's own all int16
+Moves = tuple[Move, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    moves: Moves
+    quant: QuantModel  # with the steps of its recipe
     artefact: Artefact
-    rows: Rows | None = None  # None if the build failed
-    score: float = -np.inf
-    share: float = np.inf  # its loss, as a share of the simulated int8 model's
+    base: Recipe = field(default_factory=Recipe)  # what it has for free
+    moves: Moves = ()
+    formats: Recipe = field(default_factory=Recipe)  # that the toolchain set on that model, guards too
+    rows: Rows | None = None  # on the search's samples. None if the build failed, or was only timed.
     faults: Faults = field(default_factory=Faults)
-    guards: Recipe = field(default_factory=Recipe)  # that it was built with, besides its moves
-    guarded: "Trial | None" = None  # for the user's model: the same with the guards against its faults
-    quant: QuantModel | None = None  # that its moves change, where each build has its own weights
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.union([self.base, recipe_of(self.moves)])
+
+    @property
+    def changes(self) -> Recipe:
+        """All that differs from the user's model."""
+        return Recipe.union([self.quant.applied, self.formats])
 
 
-def measure_trials(evaluator: Evaluator, toolchain: Toolchain, built: Sequence[tuple[Moves, Artefact]]) -> list[Trial]:
-    probes = [artefact.probe for _, artefact in built if artefact.probe]
-    measured = iter(evaluator.rows(probes, reference=toolchain.reference))
-    trials = []
-    for moves, artefact in built:
-        if artefact.probe:
-            rows = next(measured)
-            trials.append(Trial(moves, artefact, rows, evaluator.metric.score(rows), evaluator.share(rows)))
-        else:
-            trials.append(Trial(moves, artefact))
-    return trials
+class Trials:
+    def __init__(self, drafts: Drafts, given: Trial) -> None:
+        self.drafts, self.evaluator, self.toolchain = drafts, drafts.given.evaluator, drafts.given.toolchain
+        self.made: list[Trial] = []  # every build, in order
+        self.all_int16: Trial | None = None  # as the toolchain's users would ask for it
+        self.given = given
+        self._guards = given.faults.guards  # against all faults of the toolchain that were met so far
+
+    def estimated(self, recipes: Sequence[Recipe]) -> list[Rows]:
+        """With a preview in place of the fit."""
+
+        def rows(recipe: Recipe) -> Rows:
+            draft, formats = self.drafts.of(recipe, preview=True)
+            if not self.toolchain.simulates:
+                return self._rows(self.toolchain.build(draft.quant, formats).probe)
+            return draft.evaluator.rows([draft.evaluator.simulated(formats)])[0]
+
+        return self.evaluator.executor.map(rows, recipes)
+
+    def simulated(self, recipe: Recipe, samples: Sequence[str] | None = None) -> Rows:
+        draft, formats = self.drafts.of(recipe)
+        if not self.drafts.fits(recipe):
+            return draft.evaluator.rows([draft.evaluator.simulated(formats)], samples)[0]
+        return self.evaluator.rows([as_simulated(self.evaluator, draft.quant, formats)], samples)[0]
+
+    def timed(self, base: Recipe, moves: Moves) -> Trial:
+        """Latency does not depend on the weights, so this build is neither fitted nor run."""
+        self._spend()
+        self.made.append(trial := self.timing(base, moves))
+        return trial
+
+    def timing(self, base: Recipe, moves: Moves) -> Trial:
+        """The work of `timed`, which may be done ahead."""
+        draft, formats = self.drafts.of(self.drafts.before(Stage.FIT, Recipe.union([base, recipe_of(moves)])))
+        return Trial(draft.quant, self.toolchain.quick.build(draft.quant, formats), base, moves, formats)
+
+    def built(self, base: Recipe, moves: Moves) -> Trial | None:
+        """Measured on the search's samples. None if the budget is used up."""
+        for trial in self.made:
+            if trial.base == base and set(trial.moves) == set(moves) and (trial.rows or trial.artefact.error):
+                return trial
+        draft, formats = self.drafts.of(Recipe.union([base, recipe_of(moves)]), preview=True)
+        if not (draft.quant.applied or formats or self._guards):
+            return self.given
+        if self.toolchain.budget < 1:
+            return None
+        self._spend()
+        self.made.append(trial := self._guarded(self.building(base, moves)))
+        return trial
+
+    def building(self, base: Recipe, moves: Moves) -> Trial:
+        """The work of `built`, which may be done ahead."""
+        draft, formats = self.drafts.of(Recipe.union([base, recipe_of(moves)]))
+        formats = Recipe.union([formats, self._guards])
+        return self._measured(Trial(draft.quant, self.toolchain.build(draft.quant, formats), base, moves, formats))
+
+    def build_all_int16(self, base: Recipe) -> None:
+        if self.all_int16 is None and self.toolchain.budget > 1:
+            quant = self.drafts.of(base)[0].quant
+            if not (wide := self.drafts.given.backend.all_int16(quant)):
+                return
+            self._spend()
+            recipe = Recipe.union([wide, self._guards])
+            self.all_int16 = self._measured(Trial(quant, self.toolchain.build_all_int16(quant, recipe), base))
+
+    def find_faults_of_given(self) -> None:
+        if self.given.rows and self.evaluator.share(self.given.rows) > self.toolchain.tolerance:
+            self.given = replace(self.given, faults=self.toolchain.faults(self.given.artefact))
+            self._guards = self.given.faults.guards
+
+    def fallback(self, best: Trial) -> Trial | None:
+        metric = self.evaluator.metric
+        artefact = self.toolchain.fallback(best.artefact, bool(best.rows and metric.score(best.rows) >= metric.broken))
+        return self._measured(Trial(noting(best.quant, "float", [""]), artefact)) if artefact else None
+
+    def time_given(self) -> None:
+        """Latencies compare only between builds with the same settings."""
+        again = self._given_by(self.toolchain)
+        self.given = replace(self.given, artefact=replace(self.given.artefact, speed=again.speed, price=again.price))
+
+    @cached_property
+    def quick_given(self) -> Artefact:
+        return self._given_by(self.toolchain.quick)
+
+    def _given_by(self, toolchain: Toolchain) -> Artefact:
+        return toolchain.build(self.evaluator.quant, Recipe()) if toolchain.repeats_given else self.given.artefact
+
+    def _spend(self) -> None:
+        self.evaluator.executor.progress.enter(BUILDING)
+        self.toolchain.budget -= 1
+
+    def _measured(self, trial: Trial) -> Trial:
+        return replace(trial, rows=self._rows(trial.artefact.probe)) if trial.artefact.probe else trial
+
+    def _rows(self, probe: Probe | None, samples: Sequence[str] | None = None) -> Rows:
+        assert probe
+        return self.evaluator.rows([probe], samples, self.toolchain.reference)[0]
+
+    def _guarded(self, first: Trial) -> Trial:
+        """Where a build is worse than its simulation, find out why. Guards cost time, so they must gain."""
+        trial, known, share = first, self._guards, self.evaluator.share
+        for _ in range(GUARDED_BUILDS):
+            if not self.is_faulty(trial):
+                break
+            faults = self.toolchain.faults(trial.artefact)
+            if faults.guards.formats <= self._guards.formats:
+                trial = replace(trial, faults=faults)
+                break
+            self._guards = Recipe.union([self._guards, faults.guards])
+            trial = self.building(trial.base, trial.moves)
+        gains = trial.rows and first.rows and share(trial.rows) * self.toolchain.tolerance < share(first.rows)
+        if self._guards == known or gains:
+            return trial
+        self._guards = known
+        return replace(first, faults=trial.faults)
+
+    def is_faulty(self, trial: Trial) -> bool:
+        """On its own samples, a fit has learnt some rounding errors of the simulation by heart."""
+        if not (trial.rows and self.toolchain.simulates) or trial.artefact.spoiled:
+            return False
+        samples = unseen_samples(self.evaluator.samples) if self.drafts.fits(trial.base) else None
+        built, simulated = self._rows(trial.artefact.probe, samples), self.simulated(trial.recipe, samples)
+        return is_clearly_worse(self.evaluator.metric, built, simulated, self.toolchain.tolerance)
 
 
-def simulating(evaluator: Evaluator, backend: Backend) -> tuple[Toolchain, Trial]:
-    """In place of a toolchain that may build nothing more, with the user's model as it measures it."""
-    toolchain = Simulation(evaluator, backend)
-    return toolchain, measure_trials(evaluator, toolchain, [((), toolchain.given())])[0]
-
-
-def held_out_rows(evaluator: Evaluator, toolchain: Toolchain, trials: Sequence[Trial]) -> list[Rows]:
-    probes = [trial.artefact.probe for trial in trials if trial.artefact.probe]
-    return evaluator.rows(probes, evaluator.samples.holdout, toolchain.reference)
-
-
-def is_clearly_worse(metric: Metric, built: Rows, simulated: Rows) -> bool:
+def is_clearly_worse(metric: Metric, built: Rows, simulated: Rows, tolerance: float) -> bool:
     """Where a few outputs hold all the error, other rounding alone can make a build look faulty."""
     losses = np.stack([metric.loss(built), metric.loss(simulated)], axis=1)
     (own, usual), drawn = losses.sum(axis=0), draws(len(losses)) @ losses
-    return bool(own > GROSS * usual or (own > EXCESS * usual and np.mean(drawn[:, 0] > drawn[:, 1]) > CONFIDENCE))
-
-
-def is_too_slow(job: Job, trial: Trial, given: Trial) -> bool:
-    limit, speed, usual = job.latency_limit, trial.artefact.speed, given.artefact.speed
-    return bool(limit and speed and usual and speed.latency_us > limit.latency_us(usual.latency_us))
+    return bool(own > GROSS * usual or (own > tolerance * usual and np.mean(drawn[:, 0] > drawn[:, 1]) > CONFIDENCE))

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from models import Net
-from qbisect.backends.cpu.choices import Choice, choices_for, fit_of, ladder
+from qbisect.backends.cpu.choices import Choice, choices_for, fit_of, ranked_plans
 from qbisect.backends.cpu.one_token import keep_one_token
 from qbisect.backends.cpu.schemes import Moments, Scheme
 from qbisect.metrics.scoring import decibels
@@ -130,8 +130,8 @@ def test_a_layer_that_saves_nothing_or_is_not_finite_has_only_float():
 def test_the_ladder_gives_up_the_worst_layers_first_and_never_all():
     layers = [Layer(f"x{index}", (f"node{index}",), (f"y{index}",), conv=False) for index in range(16)]
     choices = [[Choice(layer, Scheme(), 1.0, 1.0), Choice(layer, None)] for layer in layers]
-    rungs = ladder(choices, {layer: index for index, layer in enumerate(layers)})
-    floats = [[choice.layer for choice in rung if not choice.scheme] for rung in rungs]
+    plans = ranked_plans(choices, {layer: index for index, layer in enumerate(layers)})
+    floats = [[choice.layer for choice in plan if not choice.scheme] for plan in plans]
     assert floats == [layers[-count:] for count in (2, 4, 8, 12)]
 
 

@@ -11,7 +11,7 @@ import pytest
 from jobs import run_inline
 from models import Net, chain, make_twins
 from qbisect import InputError
-from qbisect.backends.cpu.backend import Timed
+from qbisect.backends.cpu.toolchain import Timed
 from qbisect.backends.emit import emit
 from qbisect.evaluate.timing import FASTER, Timing
 from qbisect.metrics.scoring import decibels

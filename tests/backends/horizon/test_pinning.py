@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import yaml
+from qbisect.search.ladder import Ladder
 
 from evaluators import metering
 from jobs import run_inline
@@ -24,7 +25,6 @@ from qbisect.model.graphs import attributes
 from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import Recipe
 from qbisect.remedies.equalising import equalised
-from qbisect.search.ladder import Ladder
 from qbisect_workers.graph.edits import QuantParams
 from qbisect_workers.runtimes.sessions import OrtSession
 from qbisect_workers.tasks.blobs import unpack

@@ -1,41 +1,73 @@
 """The target `cpu`. Its plans start again from the float model, so the user's int8 model is only the one to beat."""
 
 import json
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from qbisect import schema
+from qbisect.backends.cpu.choices import SHARES
+from qbisect.backends.cpu.toolchain import LAYERS, Timed
 from qbisect.backends.ort import Ort
-from qbisect.backends.protocols import Artefact
-from qbisect.backends.qdq import OnnxRuntime
+from qbisect.backends.protocols import Backend
+from qbisect.diagnose.findings import Findings
 from qbisect.errors import InputError
 from qbisect.evaluate.evaluator import Evaluator
-from qbisect.evaluate.timing import FASTER, Timing, time_beside
-from qbisect.job.latency import LatencyLimit
 from qbisect.job.options import Job
 from qbisect.model.onnx_files import load_model
 from qbisect.model.pair import Pair
+from qbisect.model.quant_model import QuantModel
+from qbisect.model.recipe import Recipe, Step
+from qbisect.model.revision import noting
+from qbisect.remedies import REMEDIES, rounds_named
+from qbisect.remedies.protocol import Draft, Move, Remedy, Stage
 from qbisect.wording import tr
 from qbisect_workers.graph.cpu_layers import find_layers
-from qbisect_workers.tasks.probes import Probe
+
+
+class Layers(Remedy):
+    """Each step names one of a few plans, from the fastest to the most accurate. The last one named is built."""
+
+    name, stage = LAYERS, Stage.REWRITE
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ()
+
+    def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
+        return self
+
+    def choices(self) -> Sequence[str | None]:
+        return ("0",)
+
+    def propose(self, findings: Findings, backend: Backend) -> list[Move]:
+        costs = (after - before for before, after in pairwise(SHARES))
+        return [Move(Recipe.of(steps=[Step(self.name, str(at))]), cost, cost / at) for at, cost in enumerate(costs, 1)]
+
+    def apply(self, draft: Draft, recipe: Recipe) -> Draft:
+        return draft.on(noting(draft.quant, self.name, [""]))
+
+    def done(self, name: str) -> str:
+        return tr("The plan starts again from the float model, without this quantizer.")
 
 
 class Cpu(Ort):
     name, file, has_latency = "cpu", "cpu_plan.json", True
 
-    def __init__(self, limit: LatencyLimit | None = None) -> None:
-        self.limit = limit
+    def __init__(self, job: Job | None = None) -> None:
+        self._job = job
+
+    @property
+    def remedies(self) -> tuple[Remedy, ...]:
+        return (Layers(),)
 
     def for_job(self, job: Job, pair: Pair) -> "Cpu":
         if not pair.quant.is_qdq:
             raise InputError(
                 f"--target cpu: ONNX Runtime cannot run {pair.quantized_path}. Give the float model alone."
             )
-        return Cpu(job.latency_limit)
+        return Cpu(job)
 
     def first_settings(self, model: Path) -> dict[str, Any]:
         """What a careful user tries first: the layers with weights alone, in 7 bits so that nothing saturates."""
@@ -45,8 +77,22 @@ class Cpu(Ort):
             "extra_options": {"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
         }
 
-    def toolchain(self, evaluator: Evaluator, pair: Pair) -> "Timed":
-        return Timed(evaluator, pair, self)
+    def full_cost(self, quant: QuantModel) -> float:
+        return 1.0
+
+    def kept_in_float(self, quant: QuantModel, nodes: Collection[str]) -> Recipe | None:
+        """The toolchain leaves those layers out of every plan."""
+        is_quantized = any(weight.node in nodes for weight in quant.weights)
+        return Recipe.of(steps=[Step(LAYERS, "0")]) if is_quantized else Recipe()
+
+    def toolchain(self, evaluator: Evaluator, pair: Pair) -> Timed:
+        assert self._job
+        fitting = {name for remedy in REMEDIES if remedy.changes_weights for name in remedy.names}
+        fitted = any(names & fitting for names in rounds_named(self._job.asked_remedies, REMEDIES))
+        return Timed(evaluator, pair, self, self._job, fitted)
+
+    def models(self, quant: QuantModel, recipe: Recipe) -> dict[str, bytes]:
+        return {}
 
     def config(self, plan: schema.Prescription) -> str:
         return json.dumps({override.node: override.remedies for override in plan.overrides}, indent=2) + "\n"
@@ -54,43 +100,8 @@ class Cpu(Ort):
     def omits(self, plan: schema.Prescription) -> list[schema.Override]:
         return []
 
+    def caveats(self, quant: QuantModel, recipe: Recipe) -> list[str]:
+        return []
+
     def how_to_apply(self, path: str) -> str:
         return tr("{path} lists how each layer of that model runs.", path=path)
-
-
-class Timed(OnnxRuntime):
-    """A default session with a clock. Times are shares of the float model's."""
-
-    def __init__(self, evaluator: Evaluator, pair: Pair, backend: Cpu) -> None:
-        super().__init__(evaluator, pair, backend)
-        self._limit = backend.limit
-
-    @cached_property
-    def asked(self) -> float:
-        """The most time that --max-latency allows."""
-        if self._limit is None:
-            return math.inf
-        float_us = 1.0 if self._limit.unit == "x" else time_beside(self._evaluator, self.reference, []).float_us
-        return self._limit.latency_us(float_us) / float_us
-
-    @property
-    def allowed(self) -> float:
-        """An int8 model that is no faster than float is never worth its error."""
-        return min(self.asked, FASTER)
-
-    def time(self, probe: Probe, lines: Sequence[float]) -> Timing:
-        return time_beside(self._evaluator, self.reference, [probe], lines)
-
-    @cached_property
-    def of_given(self) -> Timing:
-        assert self._given.probe
-        return self.time(self._given.probe, [self.allowed])
-
-    def given(self) -> Artefact:
-        (ratio,) = self.of_given.ratios
-        slow = tr("Your model is too slow: it takes {ratio} times the float model's time.", ratio=f"{ratio:.2f}")
-        return replace(self._given, price=ratio, objection=slow if ratio > self.allowed else None)
-
-    @cached_property
-    def _given(self) -> Artefact:
-        return super().given()

@@ -1,21 +1,22 @@
-"""From a float model and its samples to the rungs of a ladder, and from a rung to a model."""
+"""From a float model and its samples to the plans, and from a plan to a model."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import accumulate, groupby
 
 import numpy as np
 
-from qbisect.backends.cpu.choices import Choice, Rung, choices_for, fit_of, ladder
+from qbisect.backends.cpu.choices import Choice, Choices, choices_for, fit_of, ranked_plans
 from qbisect.backends.cpu.schemes import Moments
 from qbisect.backends.cpu.source import Source
 from qbisect.evaluate.evaluator import Evaluator
+from qbisect.remedies.user_overrides import matching
 from qbisect.samples.split import spaced
 from qbisect_workers.fitting.layers import MOST_INPUTS
 from qbisect_workers.graph.cpu_layers import Layer, find_layers, linear_maps
 from qbisect_workers.graph.cpu_weights import Fit, with_weights
+from qbisect_workers.runtimes.cache import cached_property
 from qbisect_workers.tasks.blobs import pack
 from qbisect_workers.tasks.cpu import ChannelMoments, Gptq, Int8Alone
 from qbisect_workers.tasks.probes import Probe, Whole
@@ -31,6 +32,7 @@ class Builder:
     reference: Probe  # the user's float model
     source: Source
     fitted: bool  # whether it may smooth the inputs, spread the weights' rounding errors and correct the biases
+    keep_float: Sequence[str] = ()  # patterns of nodes
     _spread_fits: dict[Choice, Fit] = field(default_factory=dict)
 
     @cached_property
@@ -43,30 +45,34 @@ class Builder:
         return sum(each[0].saving for each in self._choices)
 
     @cached_property
-    def rungs(self) -> list[Rung]:
+    def plans(self) -> list[Choices]:
         fastest = [each[0] for each in self._choices if each[0].scheme]
         inputs = tuple(choice.layer.input for choice in fastest)
         probes = [Int8Alone(self._subject, choice.layer, self._blob(choice), inputs) for choice in fastest]
         rows = self.evaluator.rows(probes, spaced(self.evaluator.samples.search, PROBED), self.reference)
         losses = (float(self.evaluator.metric.loss(each).sum()) for each in rows)
-        return ladder(self._choices, {choice.layer: loss for choice, loss in zip(fastest, losses, strict=True)})
+        return ranked_plans(self._choices, {choice.layer: loss for choice, loss in zip(fastest, losses, strict=True)})
 
-    def fits(self, rung: Rung, quick: bool = False) -> dict[Layer, Fit]:
+    def fits(self, plan: Choices, quick: bool = False) -> dict[Layer, Fit]:
         """`quick` rounds each weight to the nearest code. The nodes are the same, and so is their time."""
-        chosen, known = [choice for choice in rung if choice.scheme], {} if quick else self._spread_fits
+        chosen, known = [choice for choice in plan if choice.scheme], {} if quick else self._spread_fits
         if self.fitted and not quick and (new := [c for c in chosen if c not in known and self._can_spread(c.layer)]):
             self._spread(new)
         graph = self.source.model.graph
         return {c.layer: known.get(c) or with_weights(self._fit(c), linear_maps(graph, c.layer)) for c in chosen}
 
-    def probe(self, rung: Rung, quick: bool = False) -> Whole:
+    def probe(self, plan: Choices, quick: bool = False) -> Whole:
         """The model is made again when a worker needs it, so that many of them do not fill the memory."""
-        blob = self.evaluator.catalog.add_lazily(lambda: self.source.measured(self.fits(rung, quick)))
+        blob = self.evaluator.catalog.add_lazily(lambda: self.source.measured(self.fits(plan, quick)))
         return Whole(blob, self.source.outputs, as_written=False)
 
     @cached_property
     def _choices(self) -> list[list[Choice]]:
-        return [choices_for(layer, *self._facts(layer), self.fitted) for layer in self.layers]
+        kept = {layer for layer in self.layers if matching(layer.nodes, self.keep_float)}
+        return [
+            [Choice(layer, None)] if layer in kept else choices_for(layer, *self._facts(layer), self.fitted)
+            for layer in self.layers
+        ]
 
     @cached_property
     def _subject(self) -> Subject:

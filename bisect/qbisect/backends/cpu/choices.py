@@ -1,4 +1,4 @@
-"""The choices for each layer, and the plans that they make: a ladder from the fastest to the most accurate."""
+"""The choices for each layer, and the plans that they make, from the fastest to the most accurate."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from qbisect_workers.graph.cpu_layers import Layer
 from qbisect_workers.graph.edits import QuantParams
 
 UINT8 = QuantParams((1.0,), (0,), 8, signed=False)
-# The share of the saved work that each rung gives up. Few rungs leave a noisy clock few chances to pick another.
+# The share of the saved work that each plan gives up. Few plans leave a noisy clock few chances to pick another.
 # The first is not 0: what it gives up is within the clock's noise, and often holds most of the error.
-RUNGS = (1 / 8, 1 / 4, 1 / 2, 3 / 4)
+SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4)
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Choice:
     noise: float = 0.0  # compares with that of the layer's other choices
 
 
-Rung = tuple[Choice, ...]  # one for each layer
+Choices = tuple[Choice, ...]  # one for each layer
 
 
 def choices_for(layer: Layer, weights: np.ndarray, moments: Sequence[Moments], smooth: bool) -> list[Choice]:
@@ -48,19 +48,19 @@ def choices_for(layer: Layer, weights: np.ndarray, moments: Sequence[Moments], s
     return kept
 
 
-def ladder(choices: Sequence[Sequence[Choice]], errors: Mapping[Layer, float]) -> list[Rung]:
-    """`errors` are what each layer's fastest choice alone does to the model's outputs. No rung is all float."""
+def ranked_plans(choices: Sequence[Sequence[Choice]], errors: Mapping[Layer, float]) -> list[Choices]:
+    """`errors` are what each layer's fastest choice alone does to the model's outputs. No plan is all float."""
     steps = [
         (errors[each[0].layer] / (each[0].noise or 1) * _worth(before, after), before.saving - after.saving, after)
         for each in choices
         for before, after in pairwise(each)
     ]
     steps.sort(key=lambda step: -step[0])
-    lost, rungs = list(accumulate(cost for _, cost, _ in steps)), []
-    for share in RUNGS if steps else ():
+    lost, plans = list(accumulate(cost for _, cost, _ in steps)), []
+    for share in SHARES if steps else ():
         taken = [after for (_, _, after), cost in zip(steps, lost, strict=True) if cost <= share * lost[-1]]
-        rungs.append(tuple({choice.layer: choice for choice in (*(each[0] for each in choices), *taken)}.values()))
-    return list(dict.fromkeys(rungs))
+        plans.append(tuple({choice.layer: choice for choice in (*(each[0] for each in choices), *taken)}.values()))
+    return list(dict.fromkeys(plans))
 
 
 def fit_of(choice: Choice, weights: np.ndarray, moments: Sequence[Moments], unbiased: bool) -> dict[str, np.ndarray]:

@@ -8,6 +8,7 @@ from onnx import helper
 from qbisect.backends.cpu.one_token import keep_one_token
 from qbisect.errors import InputError
 from qbisect.model.graphs import copy_of, opset_of
+from qbisect.model.lineage import name_sources, sources_of
 from qbisect.model.onnx_files import load_model
 from qbisect.model.pair import Pair, output_names, showing
 from qbisect_workers.graph.cpu_layers import Layer
@@ -29,6 +30,7 @@ class Source:
                 f"{pair.float_path}: its opset is too old for int8 on a CPU ({error}). "
                 f"Export it at opset {LEAST_OPSET} or later."
             ) from None
+        name_sources(model, sources_of(pair.quant.source))
         # The tensors that are compared are outputs for now, so that no rewrite changes what they hold.
         self._own = output_names(model)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs if name not in self._own)

@@ -1,7 +1,7 @@
-"""Which rungs of a ladder are fast enough, decided so that the clock's noise seldom changes the answer.
+"""Which plans are fast enough, decided so that the clock's noise seldom changes the answer.
 
-A rung near the limit would pass in one run and fail in the next. So the fastest rung's time first gives each other
-rung an expected time, by the work that it saves. That shrinks the noise by the same factor as the saving. A rung's
+A plan near the limit would pass in one run and fail in the next. So the fastest plan's time first gives each other
+plan an expected time, by the work that it saves. That shrinks the noise by the same factor as the saving. A plan's
 own time overrules this only if it is over the limit, or far under it.
 """
 
@@ -14,27 +14,24 @@ class Stopwatch:
     def __init__(
         self, savings: Sequence[float], allowed: float, time: Callable[[int, Sequence[float]], Timing]
     ) -> None:
-        """`time` takes a rung's index, and the ratios on which a decision turns."""
+        """`time` takes a plan's index, and the ratios on which a decision turns."""
         self._savings, self._allowed, self._time = savings, allowed, time
         self._timings: dict[int, Timing] = {}
 
     def timing(self, index: int) -> Timing:
         if index not in self._timings:
-            lines = [self._line(index)] if index else list(map(self._needed, range(1, len(self._savings))))
+            lines = [self.line(index)] if index else list(map(self._needed, range(1, len(self._savings))))
             self._timings[index] = self._time(index, [self._allowed, *lines])
         return self._timings[index]
 
     def ratio(self, index: int) -> float:
         return self.timing(index).ratios[0]
 
-    def slowest(self, count: int) -> int | None:
-        """Of the first so many rungs, the last that is fast enough."""
-        return next((index for index in reversed(range(count)) if self.ratio(index) <= self._line(index)), None)
-
-    def _line(self, index: int) -> float:
+    def line(self, index: int) -> float:
+        """The ratio that this plan must stay within."""
         expected = not index or self.ratio(0) <= self._needed(index)
         return self._allowed if expected else self._allowed - 2 * NOISE
 
     def _needed(self, index: int) -> float:
-        """The fastest rung's ratio, up to which this one is expected to be safely within the limit."""
+        """The fastest plan's ratio, up to which this one is expected to be safely within the limit."""
         return 1 - (1 - self._allowed + NOISE) * self._savings[0] / self._savings[index]

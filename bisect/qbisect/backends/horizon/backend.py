@@ -2,12 +2,16 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
 
 from qbisect import schema
 from qbisect.backends.horizon.build import Build, caffe_as_onnx, find_build
-from qbisect.backends.horizon.calibration import as_chosen
+from qbisect.backends.horizon.calibration import as_chosen, settings_of
 from qbisect.backends.horizon.chips import BY_MARCH, S100, X5, Chip
 from qbisect.backends.horizon.compiler import Compiler
 from qbisect.backends.horizon.config import CALIBRATION, MODEL, changed, merged
@@ -18,12 +22,15 @@ from qbisect.backends.horizon.pinning import (
     pinned_config,
     pinned_model,
 )
-from qbisect.backends.horizon.restructuring import COPY, PINNED, gated_convs, plain, with_gates_apart
+from qbisect.backends.horizon.remedies import Gates, Pinning, Settings
+from qbisect.backends.horizon.restructuring import COPY, PINNED
 from qbisect.backends.horizon.rewriting import REMAINDER, REWRITTEN_MODEL, SUM, Rewrite, Rewriter, name_nodes_as
 from qbisect.backends.horizon.rules import Rules
-from qbisect.backends.protocols import Int16Option, SplitGate, Toolchain
+from qbisect.backends.horizon.source import BuildSource
+from qbisect.backends.protocols import Int16Option, Toolchain
 from qbisect.backends.qdq import QdqBackend
 from qbisect.backends.simulation import Simulation
+from qbisect.backends.source import Source
 from qbisect.errors import InputError, listing
 from qbisect.evaluate.evaluator import Evaluator
 from qbisect.job.options import Job
@@ -34,7 +41,9 @@ from qbisect.model.pair import Pair
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import WIDE, Recipe
 from qbisect.wording import tr
+from qbisect_workers.horizon import toolchain as vendor
 from qbisect_workers.horizon.toolchain import find_hb_mapper
+from qbisect_workers.runtimes.toolchains import ToolchainSpec
 
 REMOVING = ("remove_node_type", "remove_node_name")  # the user's code may then read the integers of an output
 LEAST_COST = 4096  # of any further step on the BPU, however small its tensor
@@ -42,6 +51,9 @@ LEAST_COST = 4096  # of any further step on the BPU, however small its tensor
 
 class HbCompile(QdqBackend):
     name, file = "hb_compile", "quant_config.json"
+
+    def first_settings(self, model: Path) -> dict[str, Any]:
+        return {"everywhere": True, "symmetric": True}
 
     def int16_options(self, quant: QuantModel) -> list[Int16Option]:
         return Rules(S100, quant).int16_options()
@@ -68,6 +80,9 @@ class HbMapper(QdqBackend):
     """Its builds are measured, in case the chip's rules fall short."""
 
     name, file, has_latency = "hb_mapper", "hb_mapper.yaml", True
+    outputs, dialects = (FITTED, REWRITTEN_MODEL), ("hz_calibration",)
+    own_remedies = (Settings(), Pinning(), Gates())
+    float_model: onnx.ModelProto = field(default_factory=onnx.ModelProto)
     chip: Chip = X5
     wide: str = "int16"
     most_groups: int | None = None
@@ -76,6 +91,20 @@ class HbMapper(QdqBackend):
     timed: bool = False  # whether latencies are held against a limit
     rewriter: Rewriter | None = None
 
+    @property
+    def words(self) -> Mapping[str, str]:
+        return {**super().words, "cpu": tr("The plan runs its nodes on the CPU.")}
+
+    def source(self, job: Job) -> Source | None:
+        build = None if job.quantizes_first else find_build(job)
+        return BuildSource(job, build) if build else None
+
+    def toolchain_spec(self, job: Job) -> ToolchainSpec | None:
+        return vendor.Toolchain(job.toolchain_place)
+
+    def how_to_prove(self) -> str:
+        return tr("Run again with --hb-config and --toolchain, so that hb_mapper builds and measures it.")
+
     def for_job(self, job: Job, pair: Pair) -> "HbMapper":
         """The config says which chip it is for, and names the float model that a plan may rewrite."""
         build = None if pair.quant.is_qdq else find_build(job)
@@ -83,16 +112,19 @@ class HbMapper(QdqBackend):
             raise InputError(
                 f"--toolchain {job.toolchain}: it has no bin/hb_mapper. Give the Python environment that holds it."
             )
-        backend = replace(self, build=build, builds=job.builds, timed=bool(job.max_latency))
+        backend = replace(
+            self, build=build, float_model=pair.float_model, builds=job.builds, timed=bool(job.max_latency)
+        )
         if not (build and build.config):
             return backend
         backend = replace(backend, chip=BY_MARCH.get(build.config.get(MODEL, "march"), X5))
         if not backend.chip.has_int16:
             return replace(backend, wide="cpu", most_groups=6)
+        may_rewrite = not job.asked_remedies.isdisjoint({"weights", "all", "auto"})
         paths = build.config.paths(MODEL, "onnx_model")
-        if "weights" in job.remedies and not paths:
+        if may_rewrite and not paths:
             return replace(backend, rewriter=Rewriter(caffe_as_onnx(build), pair.float_model))
-        if "weights" in job.remedies and paths and job.located(paths[0]).is_file():
+        if may_rewrite and paths and job.located(paths[0]).is_file():
             original, imported = load_model(job.located(paths[0])), job.located(build.stage("original_float"))
             if imported.is_file():
                 name_nodes_as(original, load_model(imported))
@@ -118,29 +150,19 @@ class HbMapper(QdqBackend):
     def takes_new_weights(self, quant: QuantModel) -> bool:
         return bool(self.build and self.build.config) or super().takes_new_weights(quant)
 
-    def opened(self, quant: QuantModel, pair: Pair) -> QuantModel:
-        return quant if quant.is_qdq else plain(quant, pair.float_model, self.chip)
-
     def fixed_ranges(self, quant: QuantModel) -> Collection[str]:
         inputs = (node.input[0] for node in quant.source.graph.node if node.op_type in SATURATING)
         return () if quant.is_qdq else frozenset(inputs)
 
-    def gates(self, quant: QuantModel) -> dict[str, SplitGate]:
-        rules = self._rules(quant)
-        return {
-            node: SplitGate(tensor_ids, rules.gate_cost(tensor_ids[0]) + LEAST_COST)
-            for node, tensor_ids in gated_convs(quant).items()
-        }
-
-    def with_gates_apart(self, quant: QuantModel, pair: Pair, nodes: Collection[str]) -> QuantModel:
-        return with_gates_apart(quant, pair.float_model, nodes)
+    def gate_cost(self, quant: QuantModel, tensor_id: str) -> float:
+        return self._rules(quant).gate_cost(tensor_id) + LEAST_COST
 
     def toolchain(self, evaluator: Evaluator, pair: Pair) -> Toolchain:
-        if not (self.build and self.builds and evaluator.executor.pool.has_toolchain):
+        if not (self.build and self.builds and evaluator.executor.pool.offers(vendor.Toolchain.resource)):
             return super().toolchain(evaluator, pair)
         if not self.build.located(integer := self.build.stage("quantized")).is_file():
             note = tr("{file} is missing, so nothing was measured on a compiled model.", file=integer)
-            return Simulation(evaluator, self, [note])
+            return Simulation(evaluator, [note])
         return Compiler(evaluator, pair, self, self.build, self.chip, self.builds, self.timed)
 
     def models(self, quant: QuantModel, recipe: Recipe) -> dict[str, bytes]:
@@ -150,13 +172,13 @@ class HbMapper(QdqBackend):
             return {REWRITTEN_MODEL: self.rewriter.model(rewrite).SerializeToString()}
         return super().models(quant, recipe)
 
-    def hb_config(self, quant: QuantModel, recipe: Recipe) -> str | None:
+    def base_config(self, quant: QuantModel, recipe: Recipe) -> str | None:
         if not (self.build and self.build.config):
             return None
         if _is_pinned(quant):
             return pinned_config(self.build.config, quant, recipe)
         text = self.build.config.portable()
-        if settings := dict(quant.applied.settings) or (as_chosen(self.build) if recipe else {}):
+        if settings := settings_of(quant) or (as_chosen(self.build) if recipe else {}):
             text = changed(text, {(CALIBRATION, key): settings[key] for key in sorted(settings)})
         return changed(text, {(MODEL, "onnx_model"): REWRITTEN_MODEL}) if self._rewrite(quant, recipe) else text
 
@@ -175,7 +197,7 @@ class HbMapper(QdqBackend):
         if _is_pinned(quant):
             return _pinned_notes(quant, recipe)
         notes, rewrite = [], self._rewrite(quant, recipe)
-        if settings := [f"{key}: {value}" for key, value in sorted(dict(quant.applied.settings).items()) if value]:
+        if settings := [f"{key}: {value}" for key, value in sorted(settings_of(quant).items()) if value]:
             notes.append(tr("The config calibrates with these settings: {settings}.", settings=", ".join(settings)))
         if recipe and not self.chip.has_int16:
             notes.append(

@@ -1,11 +1,14 @@
 """hb_mapper's settings for calibration."""
 
+import json
 import re
 
 from qbisect.backends.horizon.build import Build
 from qbisect.backends.horizon.config import CALIBRATION, HbConfig, split_items
-from qbisect.model.recipe import Setting
+from qbisect.model.quant_model import QuantModel
+from qbisect.model.recipe import Recipe, Step
 
+Setting = str | float | bool | None  # None removes one
 Settings = dict[str, Setting]
 PERCENTILE = 0.99995
 METHODS: tuple[Settings, ...] = (
@@ -13,6 +16,15 @@ METHODS: tuple[Settings, ...] = (
     {"calibration_type": "max", "max_percentile": PERCENTILE},
     {"calibration_type": "kl", "max_percentile": None},
 )
+
+
+def with_settings(settings: Settings) -> Recipe:
+    return Recipe.of(steps=[Step("calibration", json.dumps(settings, sort_keys=True))])
+
+
+def settings_of(quant: QuantModel) -> Settings:
+    """Those that a model was calibrated with, if they are not the user's."""
+    return next(map(json.loads, quant.applied.choices("calibration")), {})
 
 
 def as_chosen(build: Build) -> Settings:

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -18,6 +17,8 @@ from qbisect.backends.horizon.calibration import (
     finer_ranges,
     in_force,
     other_methods,
+    settings_of,
+    with_settings,
 )
 from qbisect.backends.horizon.chips import Chip
 from qbisect.backends.horizon.config import CALIBRATION, COMPILER, MODEL, Changes, HbConfig, changed
@@ -37,6 +38,7 @@ from qbisect.wording import tr
 from qbisect_workers.graph.subgraphs import fed_inputs
 from qbisect_workers.horizon.tasks import Compile, IntegerModel
 from qbisect_workers.horizon.toolchain import BUILD_CONFIG, BUILD_LOG
+from qbisect_workers.runtimes.cache import cached_property
 from qbisect_workers.runtimes.sessions import Arrays
 
 KEPT_BUILDS = 4  # for the plans, while settings are tried
@@ -59,7 +61,7 @@ class Compiled(Artefact):
 
 
 class Compiler(Toolchain):
-    basis, effort, faithful = "compiled", 600, False
+    basis, effort, faithful, tolerance = "compiled", 600, False, 1.5
     _samples: int | None = None  # the most that it calibrates on
 
     def __init__(
@@ -88,8 +90,14 @@ class Compiler(Toolchain):
     def given(self) -> Artefact:
         return self._given
 
-    def build(self, quant: QuantModel, recipes: Sequence[Recipe | None]) -> list[Artefact]:
-        return self._build_all([(quant, recipe) for recipe in recipes])
+    def what_ran(self) -> str:
+        return tr("hb_mapper's integer model ran on this machine, not on a board.")
+
+    def build(self, quant: QuantModel, recipe: Recipe) -> Artefact:
+        return self._build_all([(quant, recipe)])[0]
+
+    def build_all_int16(self, quant: QuantModel, recipe: Recipe) -> Artefact:
+        return self._build_all([(quant, None if self._chip.has_int16 else recipe)])[0]
 
     def recalibrated(self, quant: QuantModel) -> QuantModel:
         """One kind of setting at a time, each judged by its calibrated model."""
@@ -99,7 +107,7 @@ class Compiler(Toolchain):
         best, least = quant, evaluator.share(evaluator.int8)
         for vary in (other_methods, finer_ranges, bias_corrected):
             tried = vary(settings)[: self.budget - KEPT_BUILDS]
-            asked = [replace(quant, applied=Recipe(settings=frozenset(each.items()))) for each in tried]
+            asked = [replace(quant, applied=with_settings(each)) for each in tried]
             self.budget -= len(asked)
             for each, artefact in zip(asked, self._build_all([(each, Recipe()) for each in asked]), strict=True):
                 if not isinstance(artefact, Compiled) or artefact.objection:
@@ -109,7 +117,7 @@ class Compiler(Toolchain):
                 ) < least:
                     # Corrected biases are no float model to compare with, and leave the ranges as they were.
                     best = replace(best if vary is bias_corrected else artefact.quant, applied=each.applied)
-                    settings, least = dict(each.applied.settings), share
+                    settings, least = settings_of(each), share
         return best if best is quant else noting(best, "settings", best.by_id)
 
     def faults(self, artefact: Artefact) -> Faults:
@@ -158,13 +166,13 @@ class Compiler(Toolchain):
             (MODEL, "debug_mode"): None,
         }
         if recipe is None or not (recipe or quant.applied):
-            settings = in_force(self._config, dict(quant.applied.settings) or as_chosen(self._build))
+            settings = in_force(self._config, settings_of(quant) or as_chosen(self._build))
             settings = all_int16(settings) if recipe is None else settings
             changes |= {(CALIBRATION, key): value for key, value in settings.items()}
             recipe = Recipe()
         for name, content in self._backend.models(quant, recipe).items():
             files, changes[MODEL, "onnx_model"] = files | {name: catalog.add(content)}, name
-        base = changed(self._backend.hb_config(quant, recipe) or "", changes)
+        base = changed(self._backend.base_config(quant, recipe) or "", changes)
         text = self._backend.config(schema.Prescription(hb_config=base, overrides=describe_overrides(quant, recipe)))
         return Compile(tuple(sorted((files | {BUILD_CONFIG: catalog.add(text.encode())}).items())))
 
@@ -173,7 +181,7 @@ class Compiler(Toolchain):
         names = [f"{self._config.prefix}_{stage}_model.onnx" for stage in ("calibrated", "quantized")]
         if not all(name in files for name in names):
             error = next((line for line in log.splitlines() if "ERROR" in line), log.strip().rpartition("\n")[2])
-            return Artefact(None, objection=tr("the build failed: {error}", error=error[-300:]))
+            return Artefact.failed(error[-300:])
         calibrated, integer = (onnx.load_from_string(files[name].tobytes()) for name in names)
         if stray := _stray_inputs(integer, self._given.integer):
             nodes = (q.node for q in asked_of.quantizers if any(name.startswith(f"{q.tensor}_") for name in stray))
@@ -212,7 +220,7 @@ class Compiler(Toolchain):
             return None
         if moved := sorted(built.cpu_nodes - self._given.cpu_nodes):
             return tr("it moves {node} to the CPU", node=moved[0])
-        if built.speed and self._given.speed and built.speed.subgraphs > self._given.speed.subgraphs:
+        if built.speed and self._given.speed and (built.speed.subgraphs or 0) > (self._given.speed.subgraphs or 0):
             return tr("it splits the model into more BPU subgraphs")
         return None
 

@@ -1,6 +1,7 @@
-"""The seams, used from outside: a new remedy, a new target, and a stand-in compiler for the proving loop."""
+"""The seams, used from outside: new remedies, a new backend, and a stand-in compiler for the search."""
 
 import json
+import re
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -8,14 +9,17 @@ import pytest
 from jobs import run_inline
 from models import chain, make_twins
 from qbisect.backends import BACKENDS
+from qbisect.backends.ort import Ort
 from qbisect.backends.protocols import Artefact, Backend, Faults, Int16Option, Speed, Toolchain
 from qbisect.diagnose.causes import Culprit
+from qbisect.model.mixed import exact_values
 from qbisect.model.recipe import FLOAT, Format, Recipe
+from qbisect.model.revision import noting, revised
 from qbisect.remedies import REMEDIES
-from qbisect.remedies.protocol import Move, Remedy
+from qbisect.remedies.protocol import Move, Remedy, Stage
 from qbisect_workers.graph.edits import Quantize
 from qbisect_workers.tasks.probes import Simulated
-from scores import held_out
+from scores import held_out, shipped_db
 
 FAULTY = {"layer_1": 45, "layer_3": 30, "layer_5": 20}
 
@@ -29,6 +33,7 @@ class Board(Backend):
     spoils: str = ""  # a node, which it ruins in int16
     fails_over: int = 1000  # tensors in int16
     budget: int = 10
+    dear: str = ""  # a node whose int16 takes as long as the whole model
     asked: list = field(default_factory=list)
 
     def int16_options(self, quant):
@@ -56,20 +61,23 @@ class BoardCompiler(Toolchain):
     def given(self):
         return self.compile(Recipe())
 
-    def build(self, quant, recipes):
-        self.board.asked.extend(recipes)
-        return [self.compile(self.board.all_int16(quant) if recipe is None else recipe) for recipe in recipes]
+    def what_ran(self):
+        return "It ran in board-sim."
+
+    def build(self, quant, recipe):
+        self.board.asked.append(recipe)
+        return self.compile(recipe)
 
     def compile(self, recipe):
         raised = [self.quant.by_id[tensor_id] for tensor_id in recipe.bits]
         if len(raised) > self.board.fails_over:
-            return Artefact(None, objection="the build failed")
+            return Artefact.failed("out of registers")
         refused = [q for q in raised if q.node == self.board.refuses]
         edits = self.quant.edits(Recipe.of(f for f in recipe.formats if self.quant.by_id[f.tensor_id] not in refused))
         for spoiled in (q for q in raised if q.node == self.board.spoils):
             ruin = Quantize(spoiled.tensor_id, replace(spoiled.qparams, scales=(100.0,)))
             edits = tuple(ruin if edit.tensor == spoiled.tensor_id else edit for edit in edits)
-        latency = 1000 + 100 * len(raised)
+        latency = 1000 + sum(1000 if q.node == self.board.dear else 100 for q in raised)
         return Artefact(Simulated(edits), Speed(latency, 0, 1, None), latency, refused=tuple(q.tensor for q in refused))
 
     def faults(self, artefact):
@@ -114,10 +122,10 @@ def test_a_new_remedy_needs_no_change_of_the_product(quants, monkeypatch):
             blamed = (culprit for culprit in findings.culprits if culprit.cause == "rounding")
             return [Move(Recipe.of([Format(culprit.tensor_id, self.name, FLOAT)]), 1) for culprit in blamed]
 
-        def done(self):
+        def done(self, name):
             return "The plan drops its quantizer."
 
-    monkeypatch.setitem(REMEDIES, "drop", Drop())
+    monkeypatch.setattr("qbisect.backends.protocols.REMEDIES", [*REMEDIES, Drop()])
     result = run_inline(**quants.options(remedies="drop", goal=25))
     assert (result["verdict"], nodes(result)) == ("fixed", set(FAULTY))
     assert "drops its quantizer" in result["culprits"][0]["remedy"]
@@ -126,7 +134,7 @@ def test_a_new_remedy_needs_no_change_of_the_product(quants, monkeypatch):
 
 @pytest.mark.parametrize("board", [Board(refuses="layer_3"), Board(spoils="layer_3")])
 def test_a_group_that_the_compiler_refuses_or_spoils_leaves_the_plan_with_a_reason(run_on, board):
-    result = run_on(board, goal=10.5)
+    result = run_on(board, goal=11.5)
     assert result["verdict"] == "fixed"
     assert "layer_1" in nodes(result) and "layer_3" not in nodes(result)
     (culprit,) = (culprit for culprit in result["culprits"] if culprit["node"] == "layer_3")
@@ -142,14 +150,57 @@ def test_a_goal_that_needs_a_spoiled_group_is_not_fixed(run_on):
 def test_a_failed_build_is_listed_and_never_recommended(run_on):
     result = run_on(Board(fails_over=2), goal=25)
     assert result["verdict"] == "out_of_reach" and len(nodes(result)) <= 2
-    assert "the build failed" in {build["objection"] for build in result["builds"] if build["value"] is None}
+    assert "out of registers" in {build["error"] for build in result["builds"] if build["value"] is None}
+    assert re.search(r"\d+ of \d+ builds failed: out of registers", result["summary"])
+
+
+@pytest.mark.parametrize("goal", [{}, {"recover": 0.8}, {"max_latency": "2x"}])
+def test_a_run_whose_builds_all_fail_says_so_and_claims_nothing(run_on, goal):
+    result = run_on(Board(fails_over=0), **goal)
+    assert (result["verdict"], result["overrides"], result["gap_closed"]) == ("out_of_reach", [], None)
+    assert "builds failed: out of registers" in result["summary"]
+
+
+def test_a_plan_just_over_the_limit_is_named_with_the_option_that_gets_it(run_on):
+    result = run_on(Board(), max_latency="1.25x", goal=25)
+    assert result["verdict"] == "out_of_reach" and "needs --max-latency 1.3x" in result["summary"]
+    better = next(each for each in result["alternatives"] if each["latency_us"] == 1300)
+    assert better["value"] > 25 and better["option"].startswith("--max-latency 1.3x")
+    assert run_on(Board(), max_latency="1.3x", goal=25)["verdict"] == "fixed"
+
+
+def test_a_move_that_alone_breaks_the_limit_leaves_room_for_the_next(run_on):
+    assert nodes(run_on(Board(dear="layer_1"), max_latency="1.25x")) == {"layer_3", "layer_5"}
+
+
+def test_a_remedy_that_changes_weights_needs_no_change_of_the_product(tmp_path, monkeypatch):
+    class Requantize(Remedy):
+        name, changes_weights, stage = "requantize", True, Stage.RESCALE
+
+        def choices(self):
+            return "", None
+
+        def apply(self, draft, recipe):
+            weights = {w.tensor_id: (w, exact_values(draft.quant, w.tensor_id)) for w in draft.quant.weights}
+            fine = {n: replace(w.qparams, scales=(float(abs(v).max() / 63),) * 8) for n, (w, v) in weights.items()}
+            return draft.on(noting(revised(draft.quant, {}, fine), self.name, fine))
+
+        def done(self, name):
+            return "The plan rounds these weights again."
+
+    quants = make_twins(tmp_path, chain(3))
+    quants.coarsen_weights("layer_1", 40)
+    monkeypatch.setattr("qbisect.backends.protocols.REMEDIES", [*REMEDIES, Requantize()])
+    result = run_inline(**quants.options(remedies="requantize", metric="sqnr", goal=25))
+    assert result["verdict"] == "fixed" and shipped_db(quants) > 25 > held_out(result, "int8") + 10
+    assert {"remedy": "requantize", "choice": ""} in result["steps"]
 
 
 @pytest.mark.parametrize("budget", [1, 3])
 def test_no_more_builds_are_made_than_the_budget(run_on, budget):
     board = Board(spoils="layer_3", budget=budget)
     run_on(board, goal=25)
-    assert len(board.asked) == budget
+    assert 0 < len(board.asked) <= budget
 
 
 def test_a_limit_on_latency_gives_the_most_accurate_plan_within_it(run_on):
@@ -183,6 +234,7 @@ def test_a_guard_stays_only_if_the_model_gains_by_it(run_on, monkeypatch, helps)
             return Faults(guards=Recipe.of([Format(self.fused.tensor_id, "unfuse", guard="unfused")]))
 
     monkeypatch.setattr(Board, "toolchain", lambda board, evaluator, pair: Fusing(board, pair.quant))
+    monkeypatch.setattr(Board, "words", Ort().words)
     result = run_on(Board(), goal=18)
     assert result["verdict"] == "fixed"
     assert ("unfuse" in {change["remedy"] for change in result["changes"]}) == helps

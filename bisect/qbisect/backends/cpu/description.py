@@ -1,35 +1,33 @@
 """A CPU's plan in result.json. It has an override for each layer, as none of the user's quantizers is left."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from qbisect import schema
-from qbisect.backends.cpu.choices import UINT8, Choice
+from qbisect.backends.cpu.builder import Builder
+from qbisect.backends.cpu.choices import UINT8, Choice, Choices
 from qbisect.backends.overrides import describe_qparams
+from qbisect.backends.protocols import Description
 from qbisect.model.recipe import FLOAT
-from qbisect.search.cpu import CpuPlan
-from qbisect.search.plan import Plan
 from qbisect.wording import tr
+from qbisect_workers.graph.cpu_layers import Layer
 from qbisect_workers.graph.cpu_weights import Fit
 from qbisect_workers.graph.edits import QuantParams
 
 
-def restated(result: schema.Result, plan: Plan) -> schema.Result:
-    if not isinstance(plan, CpuPlan):
-        return result
-    overrides = [_override(choice, plan.fits.get(choice.layer, {})) for choice in plan.rung]
-    nodes: dict[str, list[str]] = defaultdict(list, {} if plan.fits else {"float": []})
+def described(builder: Builder, choices: Choices, fits: Mapping[Layer, Fit]) -> Description:
+    overrides = [_override(choice, fits.get(choice.layer, {})) for choice in choices]
+    nodes: dict[str, list[str]] = defaultdict(list, {} if fits else {"float": []})
     for override in overrides:
         for remedy in override.remedies:
             nodes[remedy] += [reader.node for reader in override.readers]
-    nodes |= {"one_token": plan.one_token} if plan.one_token else {}
-    floats = len(plan.rung) - len(plan.fits)
-    changed = {
-        "overrides": overrides,
-        "changes": [schema.Change(remedy=remedy, nodes=names, text=_words(remedy)) for remedy, names in nodes.items()],
-        "plan": schema.Size(quantizers=floats, of=len(plan.rung), constants=0, weights=0, cost=plan.cost),
-        "culprits": [culprit.model_copy(update={"in_plan": True}) for culprit in result.culprits],
-    }
-    return result.model_copy(update=changed)
+    nodes |= {"one_token": builder.source.one_token} if fits and builder.source.one_token else {}
+    given_up = 1 - sum(choice.saving for choice in choices) / (builder.most_saving or 1)
+    return Description(
+        overrides,
+        [schema.Change(remedy=remedy, nodes=names, text=_words(remedy)) for remedy, names in nodes.items()],
+        schema.Size(quantizers=len(choices) - len(fits), of=len(choices), constants=0, weights=0, cost=given_up),
+    )
 
 
 def _override(choice: Choice, fit: Fit) -> schema.Override:

@@ -1,0 +1,87 @@
+"""The remedies that only hb_mapper has."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, cast
+
+from qbisect.backends.horizon.compiler import Compiler
+from qbisect.backends.horizon.restructuring import gated_convs, plain, with_gates_apart
+from qbisect.backends.protocols import Backend
+from qbisect.diagnose.findings import Findings
+from qbisect.model.recipe import Format, Recipe, Step
+from qbisect.model.revision import noting
+from qbisect.remedies.equalising import Equalise
+from qbisect.remedies.protocol import Draft, Move, Remedy, Stage
+from qbisect.wording import tr
+
+if TYPE_CHECKING:
+    from qbisect.backends.horizon.backend import HbMapper
+
+
+class Pinning(Remedy):
+    """A model with new weights ships as a calibrated one, in the plain form that the other remedies can change."""
+
+    name, stage = "pinned", Stage.PREPARE
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ()
+
+    def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
+        return self if remakes else None
+
+    def choices(self) -> Sequence[str | None]:
+        return ("",)
+
+    def apply(self, draft: Draft, recipe: Recipe) -> Draft:
+        backend = cast("HbMapper", draft.backend)
+        return draft if draft.quant.is_qdq else draft.on(plain(draft.quant, backend.float_model, backend.chip))
+
+    def done(self, name: str) -> str:
+        return ""
+
+
+class Gates(Remedy):
+    """A HardSwish or SiLU as `x * gate(x)`, so that its channels can be equalised."""
+
+    name, cures, changes_weights, stage = "gates", ("rounding",), True, Stage.REWRITE
+
+    def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
+        return super().in_round(names, remakes) if Equalise.name in names else None
+
+    def propose(self, findings: Findings, backend: Backend) -> list[Move]:
+        quant = findings.evaluator.quant
+        return [
+            Move(
+                Recipe.of((Format(each, self.name) for each in around), [Step(self.name, node)]),
+                cast("HbMapper", backend).gate_cost(quant, around[0]),
+            )
+            for node, around in gated_convs(quant).items()
+        ]
+
+    def apply(self, draft: Draft, recipe: Recipe) -> Draft:
+        around = {node: ids for node, ids in gated_convs(draft.quant).items() if node in recipe.choices(self.name)}
+        quant = with_gates_apart(draft.quant, cast("HbMapper", draft.backend).float_model, around)
+        return draft.on(noting(quant, self.name, (each for ids in around.values() for each in ids)))
+
+    def done(self, name: str) -> str:
+        return tr(
+            "The plan computes this activation's gate with a copy of its Conv, so that its channels can be scaled."
+        )
+
+
+class Settings(Remedy):
+    """Other settings for hb_mapper's own calibration. A model with new weights is not calibrated again."""
+
+    name, changes_weights = "settings", True  # one of them corrects the biases
+
+    def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
+        return None if remakes else super().in_round(names, remakes)
+
+    def choices(self) -> Sequence[str | None]:
+        return ("",)
+
+    def apply(self, draft: Draft, recipe: Recipe) -> Draft:
+        return draft.on(draft.toolchain.recalibrated(draft.quant)) if isinstance(draft.toolchain, Compiler) else draft
+
+    def done(self, name: str) -> str:
+        return tr("The plan calibrates with other settings.")

@@ -1,0 +1,66 @@
+"""From a recipe to its model. Each step is applied once, whichever recipes share it."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from threading import Lock
+
+from qbisect.model.quant_model import QuantModel
+from qbisect.model.recipe import WIDE, Format, Recipe, Span
+from qbisect.remedies.protocol import Draft, Remedy, Stage
+
+
+class Drafts:
+    def __init__(self, given: Draft, remedies: Sequence[Remedy]) -> None:
+        self.given, self._remedies = given, sorted(remedies, key=lambda remedy: remedy.stage)
+        self._made: dict[Hashable, Draft] = {}
+        self._locks: dict[Hashable, Lock] = {}
+
+    def of(self, recipe: Recipe, preview: bool = False) -> tuple[Draft, Recipe]:
+        """The model with the recipe's steps, and the formats that are left to set on it."""
+        draft = self.given
+        for remedy in self._remedies:
+            if steps := recipe.steps_of(remedy.name):
+                fits = remedy.stage == Stage.FIT
+                own = Recipe(_formats(draft, recipe).formats if fits and not preview else frozenset(), steps)
+                draft = self._applied(remedy.preview if fits and preview else remedy.apply, draft, own)
+        return draft, _formats(draft, recipe)
+
+    def fits(self, recipe: Recipe) -> bool:
+        return self.before(Stage.FIT, recipe) != recipe
+
+    def before(self, stage: Stage, recipe: Recipe) -> Recipe:
+        later = {remedy.name for remedy in self._remedies if remedy.stage >= stage}
+        return Recipe.of(recipe.formats, (step for step in recipe.steps if step.remedy not in later))
+
+    def _applied(self, apply: Callable[[Draft, Recipe], Draft], draft: Draft, own: Recipe) -> Draft:
+        own = Recipe.of((each for each in own.formats if not each.guard), own.steps)  # a guard changes no value
+        with self._locks.setdefault(key := (apply, draft, own), Lock()):
+            if key not in self._made:
+                made = apply(draft, own)
+                if made.quant is not draft.quant:
+                    applied = Recipe.union([made.quant.applied, Recipe(steps=own.steps)])
+                    made = made.on(replace(made.quant, applied=applied))
+                self._made[key] = made
+        return self._made[key]
+
+
+def _formats(draft: Draft, recipe: Recipe) -> Recipe:
+    return _with_ranges(draft.quant, recipe.asked, draft.wide) if draft.wide else recipe.asked
+
+
+def _with_ranges(quant: QuantModel, recipe: Recipe, wide: Mapping[str, Span]) -> Recipe:
+    """Each tensor in 16 bits gets its measured range. Those of a group that had the same qparams keep them alike.
+
+    A Conv that reads int16 may need a range for an output that had none.
+    """
+    raised = {each for each in recipe.formats if each.bits == WIDE and each.tensor_id in quant.by_id}
+    ids, formats = {each.tensor_id for each in raised if each.tensor_id in wide}, set(recipe.formats)
+    linked = {q.tensor_id: group.quantizers for group in quant.groups for q in group.quantizers}
+    for each in (each for each in raised if not each.span and each.tensor_id in wide):
+        qparams = quant.by_id[each.tensor_id].qparams
+        alike = (wide[q.tensor_id] for q in linked[each.tensor_id] if q.tensor_id in ids and q.qparams == qparams)
+        lows, highs = zip(*alike, strict=True)
+        formats.remove(each)
+        formats.add(replace(each, span=(min(lows), max(highs))))
+    readers = ((each, node.output[0]) for each in raised for node, _ in quant.topology.users(each.tensor_id))
+    return Recipe.of(formats | {Format(name, each.remedy, span=wide[name]) for each, name in readers if name in wide})

@@ -1,0 +1,83 @@
+"""The share of its accuracy that a model loses: estimated, and by the user's labels or score."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+import numpy as np
+
+from qbisect import schema
+from qbisect.evaluate.accuracy import Truth, UserScore, known_samples, true_scores
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.metrics.scoring import Rows
+from qbisect_workers.tasks.probes import Probe
+
+BOUND = 1.645  # standard errors from an estimate to its one-sided 95% bound
+UNSEEN_EVENTS = 3  # that none of n samples showed a wrong answer puts their share under 3 / n, at 95%
+LEAST_DROP = 1e-12
+
+
+@dataclass(frozen=True)
+class Drop:
+    value: float
+    low: float  # each bound holds at 95%
+    high: float
+    count: int  # of samples, with near copies as one
+    source: schema.DropSource = "estimate"
+
+    def adding(self, more: float) -> "Drop":
+        return replace(self, value=self.value + more, low=self.low + more, high=self.high + more)
+
+    def needed(self, most: float) -> int:
+        """About how many samples would put both bounds on one side of this level."""
+        reach = self.high - self.value if self.value <= most else self.value - self.low
+        count = self.count * max(reach / max(abs(most - self.value), most / 10), 1) ** 2
+        return int(float(f"{1.2 * count:.2g}"))
+
+
+def in_db(drop: np.ndarray | float) -> np.ndarray:
+    return -10 * np.log10(np.maximum(drop, LEAST_DROP))
+
+
+def estimated_drop(evaluator: Evaluator, rows: Rows, samples: Sequence[str]) -> Drop:
+    drops = evaluator.metric.drops(rows, np.vstack([np.ones(len(rows)), evaluator.draws(samples)]))
+    return _bounded(drops[0].item(), drops[1:], len({evaluator.samples.scenes[sample] for sample in samples}))
+
+
+def deciding(estimate: Drop, truth: Drop | None, most: float) -> Drop:
+    """The truth decides, unless its samples are too few to prove anything and it does not speak against a "Yes"."""
+    if truth and (truth.high <= most or truth.low > most):
+        return truth
+    return truth if truth and estimate.low <= most < truth.value else estimate
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    evaluator: Evaluator
+    reference: Probe
+    truth: Truth | None
+
+    def drops(self, probe: Probe, samples: Sequence[str]) -> tuple[Drop, Drop | None]:
+        """The estimate, and the true drop if some of these samples have labels."""
+        (rows,) = self.evaluator.rows([probe], samples, self.reference)
+        return estimated_drop(self.evaluator, rows, samples), self._true_drop(probe, samples)
+
+    def _true_drop(self, probe: Probe, samples: Sequence[str]) -> Drop | None:
+        evaluator = self.evaluator
+        if not (self.truth and (samples := known_samples(self.truth, samples))):
+            return None
+        _, score = true_scores(evaluator, self.truth, self.reference, [probe], samples)
+        drop = _bounded(score.drop, score.drops, len({evaluator.samples.scenes[sample] for sample in samples}))
+        if len(np.unique(score.drops.round(9))) < len(score.drops) / 2:  # it counts answers, and few or none changed
+            drop = replace(drop, high=max(drop.high, drop.value + UNSEEN_EVENTS / drop.count))
+        return replace(drop, source="evaluate" if isinstance(self.truth, UserScore) else "labels")
+
+
+def _bounded(value: float, drawn: np.ndarray, count: int) -> Drop:
+    """A bootstrap of few samples is too narrow. So its tails lie as far out as Student's t puts them."""
+    free = max(count - 1, 1)
+    t = BOUND + (BOUND**3 + BOUND) / (4 * free) + (5 * BOUND**5 + 16 * BOUND**3 + 3 * BOUND) / (96 * free**2)
+    tail = NormalDist().cdf(-t * math.sqrt(count / free))
+    low, high = np.quantile(drawn, [tail, 1 - tail]).tolist()
+    return Drop(value, min(low, value), max(high, value), count)

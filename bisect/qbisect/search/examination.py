@@ -1,0 +1,187 @@
+"""The test of one model, on samples that had no say in choosing it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qbisect import schema
+from qbisect.diagnose.premises import Objection, unseen_clipping
+from qbisect.evaluate.intervals import least_share
+from qbisect.job.options import Job
+from qbisect.metrics.drop.protocol import HEALTHY_DB
+from qbisect.metrics.scoring import Metric, Rows
+from qbisect.search.drops import Drop, Judge, deciding, estimated_drop
+from qbisect.search.objective import ShareGoal
+from qbisect.search.standings import Standings
+from qbisect.search.trials import Trial
+from qbisect.wording import figure, percent, tr
+
+RUINED_DB = 6.0  # the noise has half of the signal's amplitude
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    reason: str
+    remedy: str = ""
+    is_open: bool = False  # more samples may show that the model is good
+
+
+@dataclass(frozen=True, eq=False)
+class Examination:
+    job: Job
+    judge: Judge
+    standings: Standings
+
+    def tested_on(self, trial: Trial) -> tuple[str, ...]:
+        """No sample chose the user's own model. So all can test it, which is worth the time if it may pass."""
+        samples = self.judge.evaluator.samples
+        return tuple(samples.names) if self._passes_search(trial) and not trial.changes else samples.holdout
+
+    def held_out(self, trial: Trial) -> Rows:
+        evaluator, probe = self.judge.evaluator, trial.artefact.probe
+        assert probe
+        return evaluator.rows([probe], evaluator.samples.holdout, self.judge.reference)[0]
+
+    def drops(self, trial: Trial, samples: Sequence[str]) -> tuple[Drop, Drop | None]:
+        assert trial.artefact.probe
+        estimate, truth = self.judge.drops(trial.artefact.probe, samples)
+        if self.job.goal_is_drop and estimate.value <= self.job.max_drop and not trial.quant.applied.is_remade:
+            evaluator = self.judge.evaluator
+            if clipped := unseen_clipping(evaluator, trial.changes.spans):
+                estimate = estimate.adding(estimated_drop(evaluator, clipped, evaluator.samples.holdout).value)
+        return estimate, truth
+
+    def is_healthy(self, given: Trial) -> bool:
+        """The held-out samples are looked at only if the search's own leave that possible."""
+        assert given.rows
+        standings, metric = self.standings, self.judge.evaluator.metric
+        if isinstance(standings.objective, ShareGoal):
+            level = metric.healthy
+            good = (
+                metric.score(rows) >= level if level else rows.parts_db.min() >= HEALTHY_DB
+                for rows in (given.rows, self.held_out(given))
+            )
+            return all(good) and not self.shortfall(given, {}, level)
+        return self._passes_search(given) and not self.shortfall(given, {})
+
+    def goal(self, held_out: Mapping[schema.Role, Rows]) -> float | None:
+        """The score to reach on the held-out samples."""
+        objective, score = self.standings.objective, self.judge.evaluator.metric.score
+        if isinstance(objective, ShareGoal) and "best" in held_out:
+            start = held_out.get("guarded", held_out["int8"])
+            return objective.between(score(start), max(score(held_out["best"]), score(held_out["plan"])))
+        return None if self.job.goal is None else self.judge.evaluator.metric.sign * self.job.goal
+
+    def shortfall(
+        self, trial: Trial, held_out: Mapping[schema.Role, Rows], level: float | None = None
+    ) -> Shortfall | None:
+        """Why a model gets no "Yes"."""
+        assert trial.rows
+        held = self.held_out(trial)
+        if trial.rows.ruined.any() or held.ruined.any():
+            return Shortfall(tr("For some samples the model gives NaN, infinity or an output of the wrong shape."))
+        if self.job.goal_is_drop:
+            return self._of_drop(trial)
+        return self._of_score(trial.rows, held, self.goal(held_out) if level is None else level) or self._of_labels(
+            trial
+        )
+
+    def _passes_search(self, trial: Trial) -> bool:
+        return bool(trial.rows and self.standings.value(trial) >= self.standings.objective.level(trial.rows))
+
+    def _of_drop(self, trial: Trial) -> Shortfall | None:
+        most = self.job.max_drop
+        drop = deciding(*self.drops(trial, self.tested_on(trial)), most)
+        if drop.high <= most and self._passes_search(trial):
+            return None
+        if drop.high <= most:
+            searched = percent(self.standings.drop(trial))
+            reason = tr(
+                "On the search's samples the drop is {drop}, over the limit of {most}.",
+                drop=searched,
+                most=percent(most),
+            )
+            return Shortfall(reason, tr("Look at the worst samples in the report."))
+        if drop.low > most:
+            reason = tr("{drop} That is over the limit of {most}.", drop=in_words(drop), most=percent(most))
+            return Shortfall(reason, _like_held_out() if self._passes_search(trial) else "")
+        return Shortfall(
+            tr(
+                "{drop} These samples cannot settle whether it is within {most}.",
+                drop=in_words(drop),
+                most=percent(most),
+            ),
+            tr(
+                "About {count} different test samples would settle it. Give them with --holdout.",
+                count=drop.needed(most),
+            ),
+            is_open=True,
+        )
+
+    def _of_score(self, searched: Rows, held: Rows, level: float | None) -> Shortfall | None:
+        evaluator, metric = self.judge.evaluator, self.judge.evaluator.metric
+        if level is None:
+            return None
+        scores = {"goal": shown(metric, level), "score": shown(metric, metric.score(held))}
+        if self.job.goal is not None and metric.score(searched) < level:
+            scores["score"] = shown(metric, min(map(metric.score, (searched, held))))
+            return Shortfall(tr("It scores {score}, and misses the goal of {goal}.", **scores))
+        if metric.score(held) < level:
+            return Shortfall(
+                tr("On the held-out samples it scores {score}, and misses the goal of {goal}.", **scores),
+                _like_held_out(),
+            )
+        if metric.name in ("sqnr", "cosine") and held.parts_db.min() < RUINED_DB < np.ptp(held.parts_db):
+            part, db = evaluator.scorer.parts[int(held.parts_db.argmin())].label, figure(held.parts_db.min(), "dB")
+            return Shortfall(
+                tr("This metric hides a ruined part: {part} has {db}.", part=part, db=db),
+                tr("Run again with --metric auto."),
+            )
+        luck = self._luck(searched, held, level) if self.job.goal is not None or level == metric.healthy else None
+        return Shortfall(luck.finding, luck.remedy, is_open=True) if luck else None
+
+    def _luck(self, searched: Rows, held: Rows, level: float) -> Objection | None:
+        """For a noisy model whose few decisions meet the goal, though many of them were close."""
+        metric, sets = self.judge.evaluator.metric, (searched, held)
+        if not (counts := [counted for rows in sets if (counted := metric.counted(rows))]):
+            return None
+        low = np.average([metric.cautious(rows) for rows in sets], weights=[len(rows) for rows in sets])
+        if max(low, least_share(*np.sum(counts, axis=0))) >= level or min(r.parts_db.min() for r in sets) >= HEALTHY_DB:
+            return None
+        return Objection(
+            tr(
+                "The {metric} score may be luck: the samples are few, and the error comes close to changing many "
+                "answers. On more samples it may be as low as {low:.2f}.",
+                metric=metric.name,
+                low=low,
+            ),
+            tr("Give a few hundred samples with --holdout, or leave the goal out."),
+        )
+
+    def _of_labels(self, trial: Trial) -> Shortfall | None:
+        """No score overrules a drop that the labels prove."""
+        truth = self.drops(trial, self.tested_on(trial))[1] if self.judge.truth else None
+        if not (truth and truth.low > self.job.max_drop):
+            return None
+        return Shortfall(
+            in_words(truth), tr("Give --max-drop with the share that you can afford to lose, in place of the goal.")
+        )
+
+
+def _like_held_out() -> str:
+    return tr("It passed on the search's samples. Run again with some like the held-out ones among --samples.")
+
+
+def shown(metric: Metric, score: float) -> str:
+    """As the user's metric gives it, even where lower is better."""
+    return figure(metric.sign * score, metric.unit)
+
+
+def in_words(drop: Drop) -> str:
+    figures = {"drop": percent(drop.value), "low": percent(drop.low), "high": percent(drop.high)}
+    if drop.source == "estimate":
+        return tr("The estimated drop in accuracy is {drop} ({low} to {high}).", **figures)
+    if drop.source == "labels":
+        return tr("On your labels the drop in accuracy is {drop} ({low} to {high}).", **figures)
+    return tr("By your own score the drop is {drop} ({low} to {high}).", **figures)

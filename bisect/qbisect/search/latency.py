@@ -1,0 +1,119 @@
+"""How much of an order fits within a limit on latency, from builds that are only timed."""
+
+import math
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+
+from qbisect.model.recipe import Recipe
+from qbisect.search.rank import Ranking
+from qbisect.search.trials import Moves, Trial, Trials
+
+TIMINGS = 6
+KEPT = 2  # builds, for the plan itself
+FULL_PRICE = 3.0  # a first guess: the whole order adds this many times the latency of int8
+USED_UP = 0.85  # of the latency that may be added
+SLACK = 0.05  # of the given model's latency. With less left, a move that does not fit ends the order.
+
+
+class Limit:
+    def __init__(self, trials: Trials, limit_us: float | None) -> None:
+        self._trials, self.limit_us = trials, limit_us
+        speed = trials.given.artefact.speed
+        self._most = limit_us / (speed.latency_us or 1) if limit_us and speed else math.inf
+        self._times: list[tuple[float, float]] = []  # the cost of a plan, and its latency over the given model's
+
+    def is_too_slow(self, trial: Trial) -> bool:
+        return bool(self.limit_us) and (self._with_margin(trial) or 0) > self._most
+
+    def ratio(self, trial: Trial) -> float | None:
+        """Its latency over that of the given model, built in the same way."""
+        usual = (self._trials.given.artefact if trial.rows else self._trials.quick_given).speed
+        speed = trial.artefact.speed
+        return speed.latency_us / (usual.latency_us or 1) if speed and usual else None
+
+    def needed_for(self, trial: Trial) -> float:
+        """The least --max-latency, as a factor, that a build with a known speed is within."""
+        given = self._trials.given.artefact
+        assert given.speed
+        latency_us = (self._with_margin(trial) or 1) * given.speed.latency_us
+        return math.ceil(100 * latency_us / self._trials.toolchain.unit_us(given)) / 100
+
+    def restart(self) -> None:
+        """For another order."""
+        self._times = []
+
+    def note(self, trial: Trial) -> None:
+        """A plan that cannot be built, or must not be, counts as far too slow, so that a shorter one is tried."""
+        cost = sum(move.cost for move in trial.moves)
+        ratio = (not trial.artefact.objection and self._with_margin(trial)) or math.inf
+        if trial.rows:  # it overrules the quick builds
+            self._times = [time for time in self._times if time[0] < cost]
+        self._times.append((cost, ratio))
+
+    def most_cost(self, base: Recipe, ranking: Ranking) -> float:
+        """A line through the nearest builds on both sides tells which one to time next."""
+        if self.limit_us is None:
+            return min((cost / 2 for cost, _ in self._times), default=math.inf)
+        for _ in range(TIMINGS - len(self._times)):
+            order = ranking.whole[: len(ranking.worthwhile())]
+            costs = np.array([0.0, *accumulate(move.cost for move in order)])
+            (fast, fast_ratio), slow = self._bracket()
+            used_up = fast and self._most > 1 and fast_ratio - 1 >= USED_UP * (self._most - 1)
+            known = int(np.searchsorted(costs, fast * (1 + 1e-9), "right")) - 1
+            if used_up or known == len(order) or self._trials.toolchain.budget <= KEPT:
+                break
+            lengths = [n for n in _steps(costs) if n > known and (not slow or costs[n] < slow[0] * (1 - 1e-9))]
+            if lengths:
+                wanted = self._guess(costs[-1])
+                self._time(base, ranking, [order[:n] for n in sorted(lengths, key=lambda n: abs(costs[n] - wanted))])
+            elif (
+                self._trials.toolchain.simulates
+                and slow
+                and slow[0] <= costs[known + 1] * (1 + 1e-9)
+                and self._most - fast_ratio > SLACK
+            ):
+                ranking.too_slow.append(order[known])  # cheaper moves wait behind it
+                self._times = [time for time in self._times if time[0] <= fast]
+            else:
+                break
+        self._trials.evaluator.executor.drop_ahead()
+        return self._bracket()[0][0] * (1 + 1e-9)
+
+    def _with_margin(self, trial: Trial) -> float | None:
+        ratio, speed = self.ratio(trial), trial.artefact.speed
+        return ratio * (1 + speed.margin_us / (speed.latency_us or 1)) if ratio and speed else None
+
+    def _bracket(self) -> tuple[tuple[float, float], tuple[float, float] | None]:
+        slow = min((time for time in self._times if time[1] > self._most), default=None)
+        fast = (time for time in self._times if time[1] <= self._most and not (slow and time[0] >= slow[0]))
+        return max(fast, default=(0.0, 1.0)), slow
+
+    def _guess(self, whole_cost: float) -> float:
+        (fast, fast_ratio), slow = self._bracket()
+        if slow and math.isinf(slow[1]):
+            return (fast + slow[0]) / 2
+        if slow:
+            slope = (slow[1] - fast_ratio) / ((slow[0] - fast) or 1)
+        else:
+            slope = (fast_ratio - 1) / fast if fast_ratio > 1 else FULL_PRICE / whole_cost
+        return fast + (1 + (self._most - 1) * (1 + USED_UP) / 2 - fast_ratio) / (slope or math.inf)
+
+    def _time(self, base: Recipe, ranking: Ranking, plans: list[Moves]) -> None:
+        """The first of some plans. Idle workers build those that may be asked for next."""
+        executor = self._trials.evaluator.executor
+        executor.ahead(lambda: self._trials.quick_given)
+        for moves in plans[1 : executor.pool.size - 1]:
+            executor.ahead(partial(self._trials.timing, base, moves))
+        if not ranking.ban(trial := self._trials.timed(base, plans[0])):
+            self.note(trial)
+
+
+def _steps(costs: np.ndarray) -> list[int]:
+    """The lengths that may be timed, from the longest down. They are few, so that all can be built ahead."""
+    lengths = [len(costs) - 1]
+    for length in range(len(costs) - 2, 0, -1):
+        if costs[length] <= (1 + USED_UP) / 2 * costs[lengths[-1]]:
+            lengths.append(length)
+    return lengths

@@ -1,0 +1,118 @@
+"""Which of two models is better, and whether one is good enough: by --max-drop, --goal or --recover."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from qbisect.evaluate.evaluator import Evaluator
+from qbisect.job.options import Job
+from qbisect.metrics.scoring import Rows
+from qbisect.search.drops import BOUND, estimated_drop, in_db
+
+# The test samples are used once. So a plan aims this many standard errors over its goal, and passes 5 times in 6.
+CAUTION = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Objective(ABC):
+    job: Job
+    evaluator: Evaluator
+
+    @property
+    def wants_best(self) -> bool:
+        """A limit on latency with no goal beside it asks for the most accurate plan within it."""
+        return bool(self.job.max_latency and self.job.model_fields_set.isdisjoint({"goal", "recover", "max_drop"}))
+
+    @property
+    def needs_best(self) -> bool:
+        return self.wants_best
+
+    def value(self, rows: Rows) -> float:
+        """Higher is better."""
+        return self.values(rows, np.ones((1, len(rows)))).item()
+
+    def values(self, rows: Rows, counts: np.ndarray) -> np.ndarray:
+        """Of each draw of samples."""
+        return self.evaluator.metric.drawn(rows, counts)
+
+    def surplus(self, rows: Rows, best: Rows) -> float:
+        """How far a model's rows on the search's samples are over what it needs to pass the test."""
+        return self.value(rows) - self.level(best) - self.margin(rows, best)
+
+    @abstractmethod
+    def level(self, best: Rows) -> float:
+        """The value to reach on the search's samples."""
+
+    @abstractmethod
+    def margin(self, rows: Rows, best: Rows) -> float: ...
+
+    @property
+    def _fewer(self) -> float:
+        """A standard error on the test samples, over one on the search's."""
+        samples = self.evaluator.samples
+        searched, tested = (len({samples.scenes[s] for s in some}) for some in (samples.search, samples.holdout))
+        return math.sqrt(searched / tested)
+
+    def _chance(self, error: float) -> float:
+        """From a standard error on the search's samples, how much lower the test may come out."""
+        return CAUTION * error * math.hypot(1, self._fewer)
+
+
+class DropGoal(Objective):
+    """Its values are the estimated drop in dB, in which errors add up as they do in an SQNR."""
+
+    def values(self, rows: Rows, counts: np.ndarray) -> np.ndarray:
+        return in_db(self.evaluator.metric.drops(rows, counts))
+
+    def level(self, best: Rows) -> float:
+        return float(in_db(self.job.max_drop))
+
+    def margin(self, rows: Rows, best: Rows) -> float:
+        """The test judges by the upper bound."""
+        drop = estimated_drop(self.evaluator, rows, self.evaluator.samples.search)
+        spread = float(in_db(drop.value) - in_db(drop.high))
+        return spread * self._fewer + self._chance(spread / BOUND)
+
+
+class ScoreGoal(Objective):
+    def level(self, best: Rows) -> float:
+        assert self.job.goal is not None
+        return self.evaluator.metric.sign * self.job.goal
+
+    def margin(self, rows: Rows, best: Rows) -> float:
+        return self._chance(float(self.values(rows, self.evaluator.draws(self.evaluator.samples.search)).std()))
+
+
+@dataclass(frozen=True, eq=False)
+class ShareGoal(Objective):
+    """A share of the gap between the user's model and the best one."""
+
+    start: Rows  # the user's model on the search's samples
+
+    @property
+    def needs_best(self) -> bool:
+        return True
+
+    def level(self, best: Rows) -> float:
+        return self.between(self.value(self.start), self.value(best))
+
+    def between(self, start: float, best: float) -> float:
+        """It goes past a broken model, where the best does."""
+        metric = self.evaluator.metric
+        start = max(start, 0) if metric.unit == "dB" and best > 0 else start  # under 0 dB, all is equally lost
+        level = start + self.job.recover * (best - start)
+        return min(max(level, metric.broken) if metric.broken < best else level, best)
+
+    def margin(self, rows: Rows, best: Rows) -> float:
+        counts = self.evaluator.draws(self.evaluator.samples.search)
+        own, first, last = (self.values(each, counts) for each in (rows, self.start, best))
+        chance = self._chance(float(np.std(own - first - self.job.recover * (last - first))))
+        return min(chance, (self.value(best) - self.level(best)) / 2)  # the last steps to the best cost the most
+
+
+def objective_of(job: Job, evaluator: Evaluator, start: Rows) -> Objective:
+    if job.goal_is_drop:
+        return DropGoal(job, evaluator)
+    return ShareGoal(job, evaluator, start) if job.goal is None else ScoreGoal(job, evaluator)

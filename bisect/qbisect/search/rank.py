@@ -1,0 +1,266 @@
+"""The moves of a round in one order, by gain for cost, and the shortest part of it that reaches a goal."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from statistics import median
+
+import numpy as np
+
+from qbisect.diagnose.findings import Findings
+from qbisect.diagnose.sources import RoundingErrors
+from qbisect.evaluate.intervals import draws
+from qbisect.metrics.scoring import Rows
+from qbisect.model.recipe import FLOAT, WIDE, Recipe
+from qbisect.remedies.protocol import NOTICEABLE, Draft, Move, Remedy, Stage, recipe_of
+from qbisect.search import frontier
+from qbisect.search.objective import Objective
+from qbisect.search.trials import Moves, Trial, Trials
+from qbisect_workers.graph.edits import Quantize
+from qbisect_workers.runtimes.cache import cached_property
+from qbisect_workers.tasks.probes import Simulated
+
+CLOSE_CALL = 3.0  # moves within this factor of the plan's last one, in gain for cost, get more samples
+MOST_CLOSE_CALLS = 48
+FAR_SHORT = 0.15  # of the way from the start to the goal
+LONG = 16  # moves. The scores of longer plans scatter by more than one move gains.
+PRUNING_TRIES, PRUNING_CONFIDENCE = 6, 0.8
+NEGLIGIBLE = 0.05  # of the error that no move removes: the last moves gain less than this together, or 0.2 dB
+
+Score = Callable[[Rows], float]
+
+
+class Ranking:
+    """Moves are ranked on the model with every rewrite. A rewrite comes before any move on the tensors around it."""
+
+    def __init__(
+        self, trials: Trials, base: Recipe, remedies: Sequence[Remedy], findings: Findings, objective: Objective
+    ) -> None:
+        self._trials, self._base, self._objective = trials, base, objective
+        self.points: dict[frozenset[Move], tuple[Moves, Rows]] = {}  # the plans that were estimated
+        self.banned: list[Move] = []  # that the toolchain refused or spoiled
+        self.too_slow: list[Move] = []
+        self.most_cost = math.inf
+        backend, plain = trials.drafts.given.backend, trials.drafts.of(base, preview=True)[0]
+
+        def proposed(draft: Draft, stages: Callable[[Stage], bool]) -> list[Move]:
+            seen, kept = findings.on(draft.evaluator), base.bits.keys()
+            moves = (move for remedy in remedies if stages(remedy.stage) for move in remedy.propose(seen, backend))
+            return [move for move in moves if kept.isdisjoint(move.recipe.tensor_ids)]
+
+        early = trials.drafts.of(trials.drafts.before(Stage.REWRITE, base))[0]
+        rewrites = proposed(early, lambda stage: stage == Stage.REWRITE)
+        self._draft = trials.drafts.of(Recipe.union([base, recipe_of(rewrites)]), preview=True)[0]
+        self._gains = _rewrite_gains(rewrites, plain, self._draft)
+        self._gains |= {move: move.gain for move in proposed(self._draft, lambda stage: stage != Stage.REWRITE)}
+        self._rewrite_at = {tensor_id: move for move in rewrites for tensor_id in move.recipe.tensor_ids}
+        self._fewest_bits = dict(sorted((pair for m in self._gains for pair in m.recipe.bits.items()), reverse=True))
+        groups = [group for group in self._draft.quant.groups if group.raisable and self._fewest_bits]
+        self._group_of = {q.tensor_id: at for at, group in enumerate(groups) for q in group.quantizers}
+        if self._group_of and backend.most_groups:
+            self._rounding.bisection.expose(NOTICEABLE, backend.most_groups)
+            kept = sorted(self._ranked(), key=lambda pair: -pair[1])[: backend.most_groups]
+            self._gains = {move: self._gains[move] for move, _ in kept}
+
+    @property
+    def whole(self) -> Moves:
+        return tuple(move for move, _ in self._ranked())
+
+    @property
+    def order(self) -> Moves:
+        """As far as `most_cost` allows."""
+        whole = self.whole
+        return whole[: sum(cost <= self.most_cost for cost in accumulate(move.cost for move in whole))]
+
+    def beyond(self, cost: float) -> Moves:
+        """The shortest plan that costs more."""
+        order = self.order
+        return order[: 1 + sum(total <= cost for total in accumulate(move.cost for move in order))]
+
+    def rows(self, *plans: Sequence[Move]) -> list[Rows]:
+        new = {frozenset(moves): tuple(moves) for moves in plans if frozenset(moves) not in self.points}
+        estimated = self._trials.estimated([Recipe.union([self._base, recipe_of(moves)]) for moves in new.values()])
+        self.points |= zip(new, zip(new.values(), estimated, strict=True), strict=True)
+        return [self.points[frozenset(moves)][1] for moves in plans]
+
+    def ban(self, trial: Trial) -> bool:
+        """Leave out the moves that a build shows to be refused or spoiled. Returns whether it had any."""
+        known = {culprit.node for culprit in self._trials.given.faults.culprits}
+        spoiled = {*trial.artefact.spoiled, *(culprit.node for culprit in trial.faults.culprits)} - known
+        quant, count = trial.quant, len(self.banned)
+        for move in trial.moves:
+            own = [quant.by_id[name] for name in move.recipe.tensor_ids if name in quant.by_id]
+            near = {name for q in own for name in (q.node, *(n.name for n, _ in quant.topology.users(q.tensor_id)))}
+            if move not in self.banned and (
+                near & spoiled or (own and {q.tensor for q in own} <= {*trial.artefact.refused})
+            ):
+                self.banned.append(move)
+        return len(self.banned) > count
+
+    def worthwhile(self) -> Moves:
+        """The order without its last moves, which buy latency and little else."""
+        if not self._group_of:
+            return self.order
+        ranked, floor = self._ranked(), self._rounding.floor(*self.rows(self.whole))
+        lost = list(accumulate(max(gain, 0) for _, gain in reversed(ranked)))
+        return self.order[: sum(gain > NEGLIGIBLE * floor for gain in lost)]
+
+    def resolve(self, share: float, is_short: Callable[[Rows], bool] = lambda _: False) -> int:
+        """Make the order exact for this share of the way to all moves. Returns about how many moves that takes."""
+        if not self._group_of:
+            return 1
+        floor = min(max(self._rounding.floor(*self.rows(self.whole)), 1e-6), 0.99)
+        left = (floor**share - floor) / (1 - floor)  # of the error that moves remove, if a score is its dB
+        self._rounding.resolve(left)
+        self._probe_shifts(self._length_to_leave(left))
+        self._expose(self._length_to_leave(left))
+        length, longest = self._length_to_leave(left), len(self.order)
+        # Errors do not quite add up, so the plan may have to be much longer than predicted.
+        while length < longest and is_short(*self.rows(self.order[:length])):
+            length = min(math.ceil(length * frontier.GALLOP), longest)
+            self._expose(length)
+        if length < LONG or not self._rounding.are_steady:
+            self._look_closer(length)
+        return length
+
+    def cheapest(self, score: Score, goal: float) -> Moves:
+        """By estimates. The whole order if nothing less will do."""
+        (start,) = map(score, self.rows(()))
+        if goal <= start:
+            return ()
+        top, whole = map(score, self.rows(self.order, self.whole))
+        if goal >= top:
+            return self.order
+        share = (goal - start) / (max(top, whole) - start)
+        guess = self.resolve(share, lambda rows: goal - score(rows) > FAR_SHORT * (goal - start))
+        longest = len(self.order)
+        tried = {longest: self.order}  # kept, as looking inside windows changes the order
+
+        def of_length(length: int) -> float:
+            self._isolate(length)
+            tried[length] = self.order[:length]
+            return score(*self.rows(tried[length]))
+
+        if (guess := min(guess, longest)) < LONG:
+            length = frontier.shortest(lambda length: of_length(length) >= goal, guess, longest)
+        else:
+            of_length(length := frontier.smoothed(of_length, goal, guess, longest))
+        return self._pruned(tried[length], score, goal)
+
+    @cached_property
+    def _rounding(self) -> RoundingErrors:
+        residue = self._trials.drafts.of(Recipe.union([self._base, recipe_of(self._gains)]), preview=True)[1]
+        return RoundingErrors(self._draft.evaluator, residue, not self._draft.ends_shifts)
+
+    def _ranked(self) -> list[tuple[Move, float]]:
+        by_id = self._rounding.gains() if self._group_of else {}
+
+        def of_rounding(move: Move) -> float:
+            """Float gains only what 16 bits leave, where those can be had."""
+            return sum(by_id[name] for name in self._widened(move) if move.recipe.bits[name] == self._fewest_bits[name])
+
+        out = {*self.banned, *self.too_slow}
+        gains = {move: gain + of_rounding(move) for move, gain in self._gains.items() if move not in out}
+        ranked: dict[Move, float] = {}
+        for move in _by_worth(gains):
+            needed = (self._rewrite_at.get(name) for name in sorted(move.recipe.bits))
+            ranked |= {each: gains[each] for each in (*needed, move) if each in gains}
+        return list(ranked.items())
+
+    def _widened(self, move: Move) -> list[str]:
+        return [name for name, bits in move.recipe.bits.items() if bits >= WIDE and name in self._group_of]
+
+    def _groups(self, moves: Sequence[Move]) -> set[int]:
+        return {self._group_of[name] for move in moves for name in self._widened(move)}
+
+    def _isolate(self, length: int) -> None:
+        """A plan that reaches into windows which are still whole is bettered by looking inside them."""
+        while self._group_of and self._rounding.bisection.isolate(self._groups(self.whole[:length])):
+            self._probe_shifts(length)
+
+    def _worths(self) -> list[tuple[Move, float]]:
+        return sorted(((move, gain / move.cost) for move, gain in self._ranked()), key=lambda pair: -pair[1])
+
+    def _probe_shifts(self, length: int) -> None:
+        """Of the groups that could earn a cheap move a place in a plan of this length."""
+        self._rounding.probe_shifts(self._worths()[length - 1][1] * min(move.cost for move in self._gains))
+
+    def _length_to_leave(self, left: float) -> int:
+        gained = list(accumulate(gain for _, gain in self._ranked()))
+        return next((n for n, gain in enumerate(gained, 1) if gain >= (1 - left) * gained[-1]), len(gained))
+
+    def _expose(self, length: int) -> None:
+        """A whole window may hide one group that holds nearly all of its error."""
+        self._rounding.expose(self._worths()[length - 1][1] * median(move.cost for move in self._gains))
+        self._probe_shifts(length)
+        self._isolate(length)
+
+    def _look_closer(self, length: int) -> None:
+        """Spend samples where they can change the plan: on the moves that are nearly in it, or nearly out."""
+        worths = self._worths()
+        last_in, first_out = worths[length - 1][1], worths[min(length, len(worths) - 1)][1]
+        close = [pair for pair in worths if 0 < last_in / CLOSE_CALL < pair[1] < first_out * CLOSE_CALL]
+        close.sort(key=lambda pair: abs(math.log(pair[1] / last_in)))
+        self._rounding.bisection.sharpen(self._groups([move for move, _ in close[:MOST_CLOSE_CALLS]]), 1)
+        self._probe_shifts(length)
+
+    def _pruned(self, moves: Moves, score: Score, goal: float) -> Moves:
+        """Drop what the goal is clearly met without. Probes cannot see that, as each is blind to the other errors."""
+        (top,) = self.rows(self.order)
+        counts, values = draws(len(top)), self._objective.values
+
+        def clearly_meets(rows: Rows) -> bool:
+            """Paired with the top, as samples that are hard for one model are hard for both."""
+            behind = values(rows, counts) - values(top, counts)
+            return bool(score(rows) - (np.median(behind) - np.quantile(behind, 1 - PRUNING_CONFIDENCE)) >= goal)
+
+        if len(moves) > PRUNING_TRIES and not clearly_meets(*self.rows(moves)):
+            return moves  # fewer moves would only by luck
+        some = moves[:-1] if len(moves) <= PRUNING_TRIES else moves[len(moves) // 3 :]
+        # Float first: beside it, 16 bits for the same tensor seem needless.
+        doubtful = sorted((m for m in some if not m.recipe.steps), key=lambda m: FLOAT not in m.recipe.bits.values())
+        drops = [doubtful[first::PRUNING_TRIES] for first in range(min(PRUNING_TRIES, len(doubtful)))]
+        alone = self.rows(*([move for move in moves if move not in drop] for drop in drops))
+        for drop, rows in zip(drops, alone, strict=True):
+            rest = tuple(move for move in moves if move not in drop)
+            if clearly_meets(rows) and clearly_meets(*self.rows(rest)):
+                moves = rest
+        return moves
+
+
+def _by_worth(gains: Mapping[Move, float]) -> Iterator[Move]:
+    """Next comes the move with the most gain for what is left to pay of its cost."""
+    moves, gain, left = list(gains), np.array([*gains.values()]), np.array([move.cost for move in gains], float)
+    least, waiting, sharing = left * 1e-6, np.ones(len(moves), bool), defaultdict(list)
+    for at, move in enumerate(moves):
+        for name in move.shared:
+            sharing[name].append(at)
+    for _ in moves:
+        # Rounded, so that the two parts of a group tie where they should, and keep their order.
+        worths = (gain / np.maximum(left, least)).astype(np.float32)
+        waiting[at := int(np.flatnonzero(waiting)[worths[waiting].argmax()])] = False
+        for name, cost in moves[at].shared.items():
+            left[sharing.pop(name, [])] -= cost
+        yield moves[at]
+
+
+def _rewrite_gains(rewrites: Sequence[Move], before: Draft, after: Draft) -> dict[Move, float]:
+    """The error of the quantizers around each, less that of those around it once it is made.
+
+    Much of either is a shift that a fit removes, so a low gain may be luck. None counts less than the median.
+    """
+    measured = [move for move in rewrites if not move.gain]
+
+    def losses(draft: Draft) -> np.ndarray:
+        evaluator, by_id = draft.evaluator, draft.quant.by_id
+        around = ((name for name in sorted(move.recipe.tensor_ids) if name in by_id) for move in measured)
+        probes = [Simulated(tuple(Quantize(name, by_id[name].qparams) for name in names)) for names in around]
+        return np.array([*evaluator.errors(probes), 1]) * evaluator.metric.loss(evaluator.int8).mean()
+
+    gains = {move: move.gain for move in rewrites}
+    if measured:
+        old, new = before.evaluator.executor.map(losses, (before, after))
+        shares = (old - new)[:-1] / (new[-1] or 1)
+        gains |= zip(measured, np.maximum(shares, max(np.median(shares), 0)).tolist(), strict=True)
+    return gains

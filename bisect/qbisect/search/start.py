@@ -1,0 +1,83 @@
+"""The recipe from which a round starts: all that costs nothing, or that the user asked for."""
+
+from collections.abc import Sequence
+
+from qbisect import schema
+from qbisect.diagnose.findings import Findings
+from qbisect.model.quant_model import Quantizer, QuantModel, Weight
+from qbisect.model.recipe import WIDE, Format, Recipe, Step
+from qbisect.remedies.protocol import Move, Remedy, Stage, unseen_samples
+from qbisect.search.trials import Moves, Trials
+
+REPAIR_ROUNDS = 3
+REVEALING = 0.5  # after a round that leaves less of the error than this, smaller faults may show
+
+
+def with_repairs(trials: Trials, recipe: Recipe, remedies: Sequence[Remedy], findings: Findings) -> Recipe:
+    for _ in range(REPAIR_ROUNDS):
+        before = trials.drafts.of(recipe)[0]
+        for remedy in remedies:
+            draft = trials.drafts.of(recipe)[0]
+            if new := remedy.repair(findings.on(draft.evaluator), draft.backend):
+                old = (f for step in recipe.steps_of(remedy.name) for f in step.formats if f.tensor_id not in new.spans)
+                recipe = recipe.choosing(remedy.name, Step(remedy.name, formats=new.formats.union(old)))
+        after = trials.drafts.of(recipe)[0]
+        if after is before or before.evaluator.share(after.evaluator.int8) > REVEALING:
+            break
+    return recipe
+
+
+def with_first_choices(recipe: Recipe, remedies: Sequence[Remedy]) -> Recipe:
+    for remedy in remedies:
+        recipe = next(iter(_variants(recipe, remedy)), recipe)
+    return recipe
+
+
+def with_best_choices(trials: Trials, recipe: Recipe, remedies: Sequence[Remedy]) -> Recipe:
+    """One remedy after the other tries its choices, side by side. A fit is judged on samples that it did not see."""
+    evaluator, recipe = trials.evaluator, with_first_choices(recipe, remedies)
+    unseen = unseen_samples(evaluator.samples)
+    for remedy in remedies:
+        if len(variants := _variants(recipe, remedy)) < 2:
+            continue
+        if remedy.stage == Stage.FIT:
+            measured = evaluator.executor.map(lambda each: trials.simulated(each, unseen), variants)
+        else:
+            measured = trials.estimated(variants)
+        losses = [evaluator.metric.loss(rows).sum() for rows in measured]
+        recipe = min(reversed(variants), key=dict(zip(variants, losses, strict=True)).__getitem__)  # a tie changes less
+    return recipe
+
+
+def _variants(recipe: Recipe, remedy: Remedy) -> list[Recipe]:
+    steps = (None if choice is None else Step(remedy.name, choice) for choice in remedy.choices())
+    return [recipe.choosing(remedy.name, step) for step in steps]
+
+
+def earlier_plan(
+    trials: Trials, base: Recipe, remedies: Sequence[Remedy], findings: Findings, earlier: schema.Result
+) -> tuple[Recipe, Moves]:
+    """The plan of a finished run, for this run's model. Its repairs, ranges and fits are made again."""
+    used, known = {change.remedy for change in earlier.changes}, {remedy.name for remedy in remedies}
+    base = with_repairs(trials, base, [remedy for remedy in remedies if remedy.name in used], findings)
+    base = Recipe.union([base, Recipe.of(steps=(Step(s.remedy, s.choice) for s in earlier.steps if s.remedy in known))])
+    draft = trials.drafts.of(base, preview=True)[0]
+    wide = {each.tensor: each for each in earlier.overrides if each.bits >= WIDE and each.remedy in known}
+    costs = {
+        q.tensor_id: o.cost / len(o.quantizers) for o in draft.backend.int16_options(draft.quant) for q in o.quantizers
+    }
+    moves = (
+        Move(Recipe.of([Format(each.tensor_id, was.remedy, was.bits, _span(was))]), costs.get(each.tensor_id, 1e-9))
+        for each in _tensors(draft.quant)
+        if (was := wide.get(each.tensor)) and (was.bits > each.qparams.bits or was.bits > WIDE)
+    )
+    return base, tuple(moves)
+
+
+def _tensors(quant: QuantModel) -> list[Quantizer | Weight]:
+    return [*quant.quantizers, *(weight for weight in quant.weights if not weight.feeder)]
+
+
+def _span(override: schema.Override) -> tuple[float, float] | None:
+    """Only a range that was the point of the move is kept."""
+    return override.range if len(override.remedies) == 1 and override.remedy == "range" else None
