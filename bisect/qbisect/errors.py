@@ -8,6 +8,8 @@ NO_RESULT = 2  # the exit status for bad input and for a crash
 class InputError(Exception):
     """Something that the user gave cannot be used. The message names the file, the cause and the remedy."""
 
+    is_refusal = False  # it came while the inputs were read, so no log explains it further
+
 
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Names for a message, cut short when there are many."""

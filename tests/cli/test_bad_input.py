@@ -1,11 +1,13 @@
 """Bad input exits 2 with one message that names the file, the cause and the remedy, and touches no earlier output."""
 
 import re
+import shutil
 import sys
 
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from jobs import run_inline
 from models import chain, make_twins, residual
@@ -186,3 +188,12 @@ def test_a_job_file_as_windows_saves_it_is_read_and_flags_win(tmp_path):
     (tmp_path / "job.yaml").write_text("\n".join(lines), encoding="utf-8-sig", newline="\r\n")
     result = run_inline(tmp_path / "job.yaml", recover=0.5, output=tmp_path / "out")
     assert (result["verdict"], result["metric"]["recover"]) == ("fixed", 0.5)
+
+
+def test_a_missing_resize_is_told_before_the_first_build(build, tmp_path):
+    folder = build("two_pictures")
+    shutil.rmtree(folder / "model_output")
+    Image.new("RGB", (77, 55)).save(tmp_path / "0.png")
+    (tmp_path / "images.txt").write_text("0.png 0.png")
+    with pytest.raises(InputError, match="--resize"):
+        run_inline(hb_config=folder / "model.yaml", samples=tmp_path / "images.txt", output=tmp_path)

@@ -271,7 +271,7 @@ def test_a_build_travels_and_its_config_keeps_the_submitters_paths(build, tmp_pa
     assert there["overrides"] == here["overrides"]
     config = (tmp_path / "there" / "hb_mapper.yaml").read_text()
     assert config == (tmp_path / "here" / "hb_mapper.yaml").read_text()
-    assert str(folder / "tiny.onnx") in config
+    assert str(folder / "cal_x") in config
 
 
 def test_bad_input_is_refused_before_it_travels(tmp_path):

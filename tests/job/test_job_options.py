@@ -39,6 +39,8 @@ def test_a_time_limit_has_units(typed, seconds):
         ({"max_drop": "100%"}, "below 100%"),
         ({"max_drop": True}, "such as 1%"),
         ({"max_drop": "1%", "recover": 0.8}, "--max-drop and --recover both"),
+        ({"std": "1,0,1"}, "divided by 0"),
+        ({"std": 2, "scale": 1}, "--scale and --std both"),
         ({"time_limit": "10ms"}, "such as 90s"),
         ({"time_limit": "1h30"}, "such as 90s"),
         ({"evaluate": "score.py"}, "FILE.py:function"),
@@ -49,6 +51,12 @@ def test_a_time_limit_has_units(typed, seconds):
 def test_a_wrong_value_is_told_the_right_form(options, message):
     with pytest.raises(InputError, match=message):
         job_with(**options)
+
+
+@pytest.mark.parametrize("std", ["[[2, 4, 8]]", [[2, 4, 8]], np.array([2.0, 4, 8]), "2,4,8"])
+def test_std_is_another_way_to_give_the_scale(std):
+    job = job_with(std=std)
+    assert job.scale == make_job(job.as_options()).scale == (0.5, 0.25, 0.125)
 
 
 def test_a_job_file_is_stored_whole_and_a_flag_replaces_its_goal(tmp_path):

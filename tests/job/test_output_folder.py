@@ -6,6 +6,7 @@ import shutil
 import pytest
 import typer
 
+import qbisect
 from jobs import run_inline
 from models import chain, make_twins
 from places import FIXTURES
@@ -122,6 +123,12 @@ def test_files_in_subfolders_come_and_go_and_one_that_was_built_again_is_kept(re
 @pytest.mark.parametrize("name", ["../x", "a/../../x", "/x", "C:/x", "a\\..\\x", ".qbisect/lock", "a/", ""])
 def test_a_listed_name_cannot_lead_out_of_the_folder(name):
     assert not output_folder.is_own_name(name)
+
+
+def test_refused_input_leaves_no_new_folder(quants, tmp_path):
+    with pytest.raises(InputError, match="does not exist") as raised:
+        qbisect.run(**quants.options(samples=tmp_path / "typo", output=tmp_path / "new/out", workers=1))
+    assert not (tmp_path / "new").exists() and not hasattr(raised.value, "__notes__")
 
 
 def test_every_released_flag_is_still_there():

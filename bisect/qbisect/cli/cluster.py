@@ -86,7 +86,7 @@ def fetch(
 ) -> None:
     """Download a job's output folder.
 
-    Exit status: 0 for healthy and fixed, 1 for the other verdicts, 2 if there is no result.
+    Exit status: 0 if you can ship the model, 1 if not or not yet, 2 if there is no result.
     """
     client = Client(address)
     *_, job = client.watch(job_id) if wait else [client.job(job_id)]

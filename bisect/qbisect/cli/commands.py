@@ -41,7 +41,7 @@ app = typer.Typer(
 def run(config: Path | None, verbose: Verbose = False, **options: Any) -> None:
     """Find why a model loses accuracy in int8. Write a fixed model or config, and a report.
 
-    Exit status: 0 for healthy and fixed, 1 for the other verdicts, 2 for bad input or a crash.
+    Exit status: 0 if you can ship the model, 1 if not or not yet, 2 for bad input or a crash.
     """
     _run(make_job(options, config), verbose)
 

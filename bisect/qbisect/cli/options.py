@@ -14,6 +14,7 @@ from qbisect.samples import SampleOptions
 Command = TypeVar("Command", bound=Callable[..., Any])
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show the log on the terminal.")]
 ARGUMENTS = {"float_model": "[FLOAT.onnx]", "quantized_model": "[QUANT.onnx]"}
+ALIASES = {"output": ["-o"], "mean": ["--mean-values"], "std": ["--std-values"]}
 METAVARS = {
     "labels": "PATH",
     "state": "OUTPUT=INPUT",
@@ -52,7 +53,7 @@ def with_job_options(command: Command) -> Command:
         if name in ARGUMENTS:
             parameter = typer.Argument(metavar=ARGUMENTS[name], **shown)
         else:
-            flags = [f"--{name.replace('_', '-')}", *(["-o"] if name == "output" else [])]
+            flags = [f"--{name.replace('_', '-')}", *ALIASES.get(name, [])]
             panel = "Reading samples" if name in SampleOptions.model_fields else None
             metavar = None if kind is bool else METAVARS.get(name, "TEXT")
             parameter = typer.Option(

@@ -9,23 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from qbisect.backends.horizon.build import Build, find_build, source_files
-from qbisect.backends.horizon.config import SOURCES
+from qbisect.backends import source_of
 from qbisect.errors import InputError
 from qbisect.inputs import open_inputs
-from qbisect.inputs.models import open_pair
+from qbisect.inputs.feeds import open_samples
 from qbisect.job.options import PATHS, Job
-from qbisect.job.output_folder import STATE, read_result, written_names
+from qbisect.job.output_folder import read_result, written_names
 from qbisect.metrics import metric_named
+from qbisect.model.graphs import copy_of, with_shapes
 from qbisect.model.onnx_files import external_files, load_model
-from qbisect.model.pair import input_specs
-from qbisect.samples import InputSpec, find_samples
 from qbisect.samples.labels import label_files
-from qbisect.samples.lists import is_list, list_lines, listed_files
-
-STAGES = ("original_float", "optimized_float", "calibrated", "quantized")
+from qbisect.samples.lists import is_list, line_files, list_lines
+from qbisect.samples.names import is_system_file
+from qbisect_workers.tasks.blobs import Catalog
 
 Files = Mapping[Path, Path | bytes]  # by their place: a file to copy, or the content
+Lines = Mapping[int, Sequence[tuple[str, Path]]]  # of a list, by their numbers
 
 
 @dataclass(frozen=True)
@@ -43,33 +42,22 @@ def make_parcel(job: Job) -> Parcel:
     for path in remote:
         if not path.is_absolute():
             raise InputError(f"{path}: does not exist. Correct the path, or give an absolute one on the cluster.")
-    if not job.metric_function:
-        metric_named(job.metric)
-    # A config that was never built is built on the cluster, and only then are there models to check.
-    unbuilt = bool(job.hb_config and job.hb_config not in remote and (own := find_build(job)) and own.is_ours)
-    if not (remote or unbuilt or job.quantizes_first):
-        open_inputs(job)
-
+    metric_named(job.metric, job.metric_function)
     job = job.model_copy(update={name: _absolute(path) for name in PATHS if (path := getattr(job, name))})
     onnx_files = [path for path in (job.float_model, job.quantized_model) if path and path.exists()]
-    files, inputs = [*onnx_files, *(file for path in onnx_files for file in external_files(path))], None
-    if job.quantizes_first and onnx_files:
-        inputs = input_specs(load_model(onnx_files[0]))
-    elif not set(models) & set(remote):
-        build = find_build(job)
-        inputs = None if unbuilt else open_pair(job, build).inputs
-        files += _build_files(build) if build else []
-    files += [function.file for function in job.functions.values() if function.file]
+    named = [*onnx_files, *(file for path in onnx_files for file in external_files(path))]
+    named += source_of(job).further_files if set(models).isdisjoint(remote) else []
+    named += [function.file for function in job.functions.values() if function.file]
     if job.start_from and job.start_from.exists():
         read_result(job.start_from)
-        files += [job.start_from / name for name in written_names(job.start_from)]
-        files += (job.start_from / STATE).glob("*.json")
-    contents: dict[Path, Path | bytes] = {_absolute(file): file for file in files if file.exists()}
-    for samples in (path for path in (job.samples, job.holdout) if path and path.exists()):
-        contents |= _sample_files(samples, inputs, job)
-    if job.labels and job.labels.exists():
-        contents = label_files(job.labels) | contents
-    return Parcel(job, contents, remote)
+        named += [job.start_from / name for name in written_names(job.start_from)]
+    local = [path for path in (job.samples, job.holdout) if path and path.exists()]
+    lists = {path: _lines(path, job) for path in local if is_list(path, job)}
+    listed = [file for lines in lists.values() for line in lines.values() for _, file in line]
+    named += [*local, *listed] if remote or job.hb_config else _sample_files(job)
+    files: dict[Path, Path | bytes] = {_absolute(file): file for path in named for file in _files_behind(path)}
+    files |= {path: _relative_list(path, lines) for path, lines in lists.items()}
+    return Parcel(job, (label_files(job.labels) if job.labels and job.labels.exists() else {}) | files, remote)
 
 
 def write_archive(stream: IO[bytes], files: Files) -> None:
@@ -90,29 +78,31 @@ def _absolute(path: Path) -> Path:
     return path.parent.resolve() / path.name if ".." in path.parts else path.absolute()
 
 
-def _build_files(build: Build) -> Iterator[Path]:
-    paths = [*map(build.stage, STAGES), *build.folder.glob("*_subgraph_*.json"), build.log] if not build.is_ours else []
-    if build.config:
-        paths += [build.config.path, *(path for key in SOURCES for path in build.config.paths(*key))]
-    return (file for path in paths if path.exists() for file in source_files(path))
+def _sample_files(job: Job) -> Sequence[Path]:
+    """Reading them checks them, and tells which files of their folder are needed."""
+    assert job.float_model
+    if job.quantized_model:
+        return open_inputs(job).samples.files
+    model = load_model(job.float_model)
+    return open_samples(job, model, with_shapes(copy_of(model)), None, Catalog())[0].files
 
 
-def _sample_files(path: Path, inputs: Sequence[InputSpec] | None, job: Job) -> Files:
-    if inputs is None:
-        if is_list(path, job):
-            raise InputError(f"{path}: a list cannot be read without the models. Give a folder, or local models.")
-        return {file: file for file in (path, *path.rglob("*")) if file.is_file()}
-    files: dict[Path, Path | bytes] = {_absolute(file): file for file in find_samples(path, inputs, job).files}
-    return files | {path: _relative_list(path, inputs, job)} if is_list(path, job) else files
+def _files_behind(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        yield from (file for entry in path.iterdir() if not is_system_file(entry) for file in _files_behind(entry))
+    elif path.exists():
+        yield from (path, *(external_files(path) if path.suffix.lower() == ".onnx" else ()))
 
 
-def _relative_list(path: Path, inputs: Sequence[InputSpec], job: Job) -> bytes:
+def _lines(path: Path, job: Job) -> Lines:
+    return {number: line_files(path, number, line, bool(job.preprocess)) for number, line in list_lines(path)}
+
+
+def _relative_list(path: Path, lines: Lines) -> bytes:
     """The same samples on the same lines, by paths from the list's folder: absolute ones would lead off the copy."""
-    lines = {
-        number: " ".join(
-            f'"{os.path.relpath(_absolute(file), path.parent)}"'
-            for file in listed_files(path, number, line, inputs, job)
-        )
-        for number, line in list_lines(path)
-    }
-    return "".join(f"{lines.get(number, '')}\n" for number in range(1, max(lines) + 1)).encode()
+
+    def entry(name: str, file: Path) -> str:
+        return f'{name and f"{name}:="}"{os.path.relpath(_absolute(file), path.parent)}"'
+
+    numbers = range(1, max(lines, default=0) + 1)
+    return "".join(" ".join(entry(*each) for each in lines.get(number, ())) + "\n" for number in numbers).encode()

@@ -49,6 +49,7 @@ class Inputs:
     notes: tuple[str, ...]
 
 
+@output_folder.reading_inputs()
 def open_inputs(
     job: Job,
     user_overrides: UserOverrides | None = None,
@@ -61,9 +62,11 @@ def open_inputs(
     metric, rounds = metric_named(job.metric, job.metric_function), rounds_named(job.asked_remedies, every_remedy)
     earlier = output_folder.read_result(job.located(job.start_from)) if job.start_from else None
     named = backend_named(job.target) if job.target else None
+    for function in job.functions.values():
+        function.check()
     pair = open_pair(job, catalog, executor)
     backend = _backend_for(job, pair, named or _default_backend(source, pair))
-    split, labelled = open_samples(job, pair.float_model, pair.quant.graph, getattr(source, "config", None), catalog)
+    split, labelled = open_samples(job, pair.float_model, pair.quant.graph, source, catalog)
     pair = pair.sized_for(split.shapes)
     _check_first_sample(pair, split, catalog)
     task = open_task(job, metric, pair, catalog, split, labelled)

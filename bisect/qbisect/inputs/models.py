@@ -45,4 +45,4 @@ def open_pair(job: Job, catalog: Catalog, executor: CachedExecutor | None = None
         return open_samples(job, model, with_shapes(copy_of(model)), None, catalog)[0]
 
     paths = source.models(executor, catalog, samples_for) or quantize_first(job, catalog, executor)
-    return load_pair(*paths, keep_boxes=job.metric in ("detections", "map"))
+    return load_pair(*paths, keep_boxes=job.metric in ("detections", "map"), keep_outputs=bool(job.evaluate))

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from qbisect.errors import InputError
-from qbisect.job.output_folder import STATE
+from qbisect.job.output_folder import LOG_FILE, MEASUREMENTS, STATE
 
 LOG = logging.getLogger(__name__)
 PACKAGES = ("qbisect", "qbisect_workers")
@@ -44,13 +44,16 @@ def written_by(write: Callable[[str], object]) -> Iterator[None]:
 @contextmanager
 def kept_in(output: Path) -> Iterator[None]:
     """An error that ends the run is logged, and gets a note that says where."""
-    path = output / STATE / "run.log"
+    path = output / STATE / LOG_FILE
     with path.open("wb", buffering=0) as file, written_by(lambda line: file.write(_encoded(line))):
         try:
             yield
         except (Exception, SystemExit) as error:
             LOG.info("The run stopped", exc_info=True)
-            error.add_note(f"{NOTE}{path}")
+            if isinstance(error, InputError) and (error.is_refusal or not (path.parent / MEASUREMENTS).exists()):
+                error.is_refusal = True
+            else:
+                error.add_note(f"{NOTE}{path}")
             raise
 
 

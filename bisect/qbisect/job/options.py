@@ -21,6 +21,7 @@ PATHS = (
 )
 FUNCTIONS = ("metric", "preprocess", "evaluate")
 GOALS = ("max_drop", "goal", "recover")  # a job has one of them
+SCALES = ("scale", "std")
 INTERNAL = ("mirror", "metric_function")
 
 
@@ -166,10 +167,12 @@ def make_job(options: Mapping[str, Any], file: Path | None = None) -> Job:
     given = {name: value for name, value in options.items() if value is not None}
     check_keys("The options", given, Job.model_fields)
     filed = _read_job_file(file) if file else {}
-    replaced = GOALS if given.keys() & GOALS else ()
+    replaced = [name for rivals in (GOALS, SCALES) if given.keys() & rivals for name in rivals]
     settings = {name: value for name, value in filed.items() if name not in replaced} | given
     if len(goals := [_flag(name) for name in GOALS if name in settings]) > 1:
         raise InputError(f"{goals[0]} and {goals[1]} both say what to reach. Give one of them.")
+    if settings.keys() >= set(SCALES):
+        raise InputError("--scale and --std both say how to scale the pixels. Give one of them.")
     settings |= _functions(settings)
     try:
         job = Job(**settings)
@@ -177,12 +180,16 @@ def make_job(options: Mapping[str, Any], file: Path | None = None) -> Job:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         where = _flag(name) if name in given else f"{file}: {name}"
-        reason = problem["msg"].removeprefix("Value error, ")
-        raise InputError(f"{where}: {described(problem['input'])} is not valid. {reason}.") from None
+        reason = "Give a function, or FILE.py:function" if name in FUNCTIONS else problem["msg"]
+        raise InputError(
+            f"{where}: {described(problem['input'])} is not valid. {reason.removeprefix('Value error, ')}."
+        ) from None
     models = [job.float_model, job.quantized_model]
     if any(models) if job.hb_config else not job.float_model:
         raise InputError("Give FLOAT.onnx, or FLOAT.onnx QUANT.onnx, or else --hb-config CONFIG.yaml.")
-    return job
+    if job.std and not all(job.std):
+        raise InputError("--std: pixels cannot be divided by 0. Give one number or one a channel, such as 255.")
+    return job.model_copy(update={"scale": tuple(1 / each for each in job.std), "std": None}) if job.std else job
 
 
 def _flag(name: str) -> str:
@@ -195,8 +202,6 @@ def _functions(settings: Mapping[str, Any]) -> dict[str, Any]:
         given = settings.get(name)
         if callable(given) or (isinstance(given, str) and (name != "metric" or ":" in given)):
             found[name] = UserFunction(_flag(name), given)
-        elif given is not None and not isinstance(given, str):
-            raise InputError(f"{_flag(name)}: {described(given)} is not valid. Give a function, or FILE.py:function.")
     if function := found.get("metric"):
         found |= {"metric": settings["metric"] if function.file else str(function), "metric_function": function}
     return found

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -15,24 +16,47 @@ from qbisect.errors import InputError
 
 RESULT, REPORT, MIXED, INT8 = "result.json", "report.html", "mixed.onnx", "int8.onnx"
 FITTED = "float_fitted.onnx"
-STATE = ".qbisect"  # the lock, and these:
-MEASUREMENTS, JOB, WRITTEN = "measurements.sqlite", "job.json", "written.json"
+STATE = ".qbisect"  # it holds these:
+LOCK, LOG_FILE, MEASUREMENTS, JOB, WRITTEN = "lock", "run.log", "measurements.sqlite", "job.json", "written.json"
 UNSIGNED = "<the digest of this file>"
 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[Path]:
     """Hold the folder, and give the place for the run's state. The system frees the lock if the process dies."""
+    made = [path for path in (folder / STATE, folder, *folder.parents) if not path.exists()]
     (folder / STATE).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / STATE / "lock", timeout=0)
+    lock = FileLock(folder / STATE / LOCK, timeout=0)
     try:
         lock.acquire()
     except Timeout:
         raise InputError(f"{folder}: another run is using this folder. Wait for it, or give another with -o.") from None
     try:
         yield folder / STATE
+    except InputError as error:
+        lock.release()
+        if (
+            error.is_refusal
+            and made
+            and all(path.name.startswith((LOCK, LOG_FILE, MEASUREMENTS)) for path in made[0].iterdir())
+        ):
+            shutil.rmtree(made[0])
+            with suppress(OSError):
+                for path in made[1:]:
+                    path.rmdir()
+        raise
     finally:
         lock.release()
+
+
+@contextmanager
+def reading_inputs() -> Iterator[None]:
+    """A job that is refused here leaves no new folder behind, unless something was built in it."""
+    try:
+        yield
+    except InputError as error:
+        error.is_refusal = True
+        raise
 
 
 def check_not_overwritten(folder: Path, names: Collection[str], inputs: Sequence[Path]) -> None:

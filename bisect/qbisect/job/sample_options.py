@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, InstanceOf, field_validator
 
@@ -38,6 +38,7 @@ class SampleOptions(BaseModel):
         None, description="Subtracted from pixels: one number, or one for each channel."
     )
     scale: tuple[FiniteFloat, ...] | None = Field(None, description="input = (pixel - mean) * scale, such as 1/255.")
+    std: tuple[FiniteFloat, ...] | None = Field(None, description="Or: input = (pixel - mean) / std.")
 
     @field_validator(*WORDS, mode="before", check_fields=False)
     @classmethod
@@ -60,14 +61,14 @@ class SampleOptions(BaseModel):
             raise ValueError("give width and height, such as 640x480")
         return value
 
-    @field_validator("mean", "scale", mode="before")
+    @field_validator("mean", "scale", "std", mode="before")
     @classmethod
     def _numbers(cls, value: object) -> tuple[float, ...] | None:
         if value is None:
             return None
-        items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+        items = re.sub(r"[][(),]", " ", _spelt(value)).split()
         try:
-            return tuple(_quotient(str(item)) for item in items or [""])
+            return tuple(_quotient(item) for item in items or [""])
         except (ValueError, ArithmeticError):
             raise ValueError("give one number or one a channel, such as 1/255 or 123.7,116.3,103.5") from None
 
@@ -78,6 +79,12 @@ class SampleOptions(BaseModel):
             width, height = map(int, self.size.split("x"))
             axes |= {"w": axes["w"] or width, "h": axes["h"] or height}
         return axes
+
+
+def _spelt(value: Any) -> str:
+    """Numbers in lists or arrays, at any depth."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return " ".join(map(_spelt, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _quotient(text: str) -> float:

@@ -42,20 +42,31 @@ def list_lines(path: Path) -> list[tuple[int, str]]:
 
 
 def listed_files(path: Path, number: int, line: str, inputs: Sequence[InputSpec], options: SampleOptions) -> list[Path]:
+    """In the order of the inputs."""
+    entries = line_files(path, number, line, bool(options.preprocess))
+    if not entries[0][0]:
+        return [file for _, file in entries]
+    named = dict(entries)
+    return [named[key] for key in keys_for(inputs, named, f"{path}, line {number}")]
+
+
+def line_files(path: Path, number: int, line: str, is_one_path: bool) -> list[tuple[str, Path]]:
+    """Each file with its input's name, or with "" if the line has no names."""
     where = f"{path}, line {number}"
-    if ":=" in line and not options.preprocess:
+    if is_one_path or is_file(_resolve(line, path.parent)):
+        texts = [("", line)]
+    elif ":=" in line:
         parts = re.split(r"(?:^|\s+)(\S+?):=", line)
-        named = dict(zip(parts[1::2], parts[2::2], strict=True))
-        if parts[0] or len(named) < len(parts) // 2:
+        texts = list(zip(parts[1::2], parts[2::2], strict=True))
+        if parts[0] or len(dict(texts)) < len(texts):
             raise InputError(f"{where}: a file has no name, or a name comes twice. Write name:=path for each input.")
-        texts = [named[key] for key in keys_for(inputs, named, where)]
     else:
-        texts = [line] if len(inputs) == 1 or options.preprocess else _split(line, path.parent)
-    files = [_resolve(text, path.parent) for text in texts]
-    for file in files:
+        texts = [("", text) for text in _split(line, path.parent)]
+    entries = [(name, _resolve(text, path.parent)) for name, text in texts]
+    for _, file in entries:
         if not is_file(file):
             raise InputError(f"{where}: there is no file {file}. Give paths from the list's folder, or absolute ones.")
-    return files
+    return entries
 
 
 def _split(line: str, folder: Path) -> list[str]:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TypeVar
 
 from qbisect.errors import listing
@@ -42,6 +43,7 @@ class Split:
     notes: tuple[str, ...]
     given: int  # samples in all, with their copies
     unrun: int  # steps of a stream that is too long, which no model gets
+    files: tuple[Path, ...]  # all that it takes to read them
     mask: str | None  # the input that tells the padding
     stream: Stream | None
     masked: tuple[str, ...] = ()  # the inputs that the mask may be for
@@ -157,6 +159,7 @@ def split_samples(
         notes=tuple(notes),
         given=len(given),
         unrun=sum(found.unrun for found in sets),
+        files=tuple(file for found in sets for file in found.files),
         mask=masks.pop() if len(masks) == 1 else None,
         stream=Stream(tuple((state.index, state.input.name) for state in states), runs) if states else None,
     )

@@ -8,7 +8,7 @@ import onnx
 
 from qbisect.backends.horizon import inputs
 from qbisect.backends.horizon.build import Build
-from qbisect.backends.horizon.config import INPUT, MODEL, HbConfig
+from qbisect.backends.horizon.config import INPUT, MODEL, SOURCES, HbConfig
 from qbisect.backends.horizon.first_build import build_first
 from qbisect.backends.horizon.pipeline_check import check_pipeline
 from qbisect.backends.source import Source
@@ -17,7 +17,7 @@ from qbisect.errors import InputError
 from qbisect.evaluate.executor import CachedExecutor
 from qbisect.model.dialects.hz_ops import in_standard_ops
 from qbisect.model.onnx_files import load_model
-from qbisect.model.pair import Pair, output_names, reading, showing
+from qbisect.model.pair import Pair, input_specs, output_names, reading, showing
 from qbisect.samples import InputSpec, SampleSet
 from qbisect.samples.split import Split
 from qbisect.wording import tr
@@ -38,6 +38,7 @@ class BuildSource(Source):
     ) -> tuple[Path, Path] | None:
         job, build = self.job, self.build
         if build.is_ours:
+            self._try_samples()
             build_first(job, build)
         stages = build.stage("optimized_float"), build.stage("calibrated")
         if all(job.located(stage).is_file() for stage in stages):
@@ -48,6 +49,16 @@ class BuildSource(Source):
                 f"{build.folder}. Copy them from the build, or run hb_mapper makertbin again."
             )
         return super().models(executor, catalog, samples_for)
+
+    def _try_samples(self) -> None:
+        """So that a missing --resize is told before the build. The config may fix a size that the model leaves open."""
+        models = self.config.paths(MODEL, "onnx_model") if self.config else []
+        for model in filter(Path.is_file, map(self.job.located, models)):
+            specs = input_specs(load_model(model))
+            if all(spec.shape and None not in spec.shape[1:] for spec in specs):
+                for path in filter(None, (self.job.samples, self.job.holdout)):
+                    if found := self.samples(path, specs):
+                        found.samples[0].read()
 
     def default_target(self, pair: Pair) -> str | None:
         return self.config.compiler if self.config and not pair.quant.is_qdq else None
@@ -102,6 +113,13 @@ class BuildSource(Source):
     def user_files(self) -> list[Path]:
         built_from = [self.config.path, *self.config.paths(MODEL, "onnx_model")] if self.config else []
         return [*super().user_files, *built_from]
+
+    @property
+    def further_files(self) -> list[Path]:
+        build, config = self.build, self.config
+        built = [*map(build.stage, Build.STAGES), *build.folder.glob("*_subgraph_*.json"), build.log]
+        sources = [config.path, *(path for key in SOURCES for path in config.paths(*key))] if config else []
+        return sources if build.is_ours else [*built, *sources]
 
     @property
     def base_config(self) -> str | None:
