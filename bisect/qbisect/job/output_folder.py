@@ -155,8 +155,8 @@ class _Record:
         return (digest := self.digest(name)) is not None and digest in self.written.get(name, ())
 
     def check_replaceable(self, name: str) -> None:
-        """A file of an earlier run is set aside if no digest tells of an edit, or if a compiler builds it again."""
-        can_go_aside = name in self.listed and (name not in self.written or "/" in name)
+        """Set aside are a compiler's files in a subfolder, and those of an earlier run that left no digests."""
+        can_go_aside = "/" in name or (name in self.listed and name not in self.written)
         if os.path.lexists(self.folder / name) and not (can_go_aside or self.is_ours(name)):
             raise InputError(
                 f"{self.folder / name}: qbisect did not write this file, or it was changed since. "
