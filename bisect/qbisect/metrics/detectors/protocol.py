@@ -71,7 +71,7 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def are_probabilities(values: np.ndarray) -> bool:
-    return bool(values.min() >= -ROUNDING and values.max() <= 1 + ROUNDING)
+    return bool(values.min(initial=0) >= -ROUNDING and values.max(initial=0) <= 1 + ROUNDING)
 
 
 def best_classes(table: np.ndarray, bound: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -30,7 +30,6 @@ ALIKE = 5.0  # the spreads of the logits of classes differ by less than this fac
 VOCABULARY = 1000
 LEAST_WIDTH = 16  # of an embedding
 MASK_STRIDE = 8  # a coarser output is more likely a detector's head
-FEW_VALUES = 2  # so few in a sample are all small by chance
 
 
 def find_reading(examples: Examples, told: Told = None, detector: Detector | None = None) -> Reading:
@@ -45,18 +44,14 @@ def find_reading(examples: Examples, told: Told = None, detector: Detector | Non
     outputs = range(len(examples.shapes))
     # A decoder's cache holds what its logits were computed from.
     cache = {index for index in outputs if task == "decoder" and _is_cache(examples.name(index))}
-    unread = examples.states.union(cache) if found else frozenset()
+    carried = examples.states.union(cache)
+    unread = carried if len(carried) < len(outputs) else frozenset()
     judged = unread.union(*(estimator.outputs for estimator in estimators))
     others = [index for index in outputs if index not in judged]
-    one_scale = frozenset(index for index in others if _has_one_scale(examples, index))
-    return Reading(task, (*estimators, *(of_values(examples, index) for index in others)), unread, one_scale)
-
-
-def _has_one_scale(examples: Examples, index: int) -> bool:
-    values = examples.outputs[0][index]
-    if values.size <= FEW_VALUES:
-        return True
-    return bool(examples.last_ops(index) & SQUASHING_OPS) and are_probabilities(values)
+    squashed = (index for index in others if examples.last_ops(index) & SQUASHING_OPS)
+    scores = frozenset(i for i in squashed if all(are_probabilities(each[i]) for each in examples.outputs))
+    estimators = (*estimators, *(of_values(examples, index) for index in others))
+    return Reading(task, estimators, unread, scores, tuple(examples.shapes))
 
 
 def _detector(examples: Examples, told: bool) -> Found:
