@@ -15,8 +15,8 @@ from qbisect.evaluate.usefulness import Usefulness, copies_of_inputs
 from qbisect.metrics.parts import Part, find_parts
 from qbisect.metrics.scoring import Metric, Rows, Scorer
 from qbisect.metrics.useful import useful_parts
-from qbisect.model.graphs import copy_of
-from qbisect.model.pair import output_names, showing
+from qbisect.model.graphs import copy_of, showing
+from qbisect.model.pair import output_names
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Recipe
 from qbisect.samples.split import Split, spaced

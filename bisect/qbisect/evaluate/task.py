@@ -20,8 +20,9 @@ from qbisect.metrics.labels import class_axes
 from qbisect.metrics.scoring import Metric
 from qbisect.metrics.signal import Cosine, Sqnr
 from qbisect.metrics.truth import BestBoxes, BestClass, Labelled, TrueBoxes, TrueClasses, Truth, UserScore
+from qbisect.model.decisions import DECIDING_OPS, Decisions
 from qbisect.model.graphs import MOVING_OPS, Topology, data_inputs
-from qbisect.model.pair import DECIDING_OPS, Pair, output_names, reading
+from qbisect.model.pair import Pair, output_names, reading
 from qbisect.samples import Sample, SampleSet, arrays
 from qbisect.samples.images import image_size, is_image, letterbox_frame
 from qbisect.samples.labels import Labels, Objects, holds_boxes, read_boxes, read_classes
@@ -87,7 +88,12 @@ def _truth(
 ) -> Truth | None:
     """Adds to the notes."""
     if job.evaluate:
-        return UserScore(job.evaluate, _known_by_name(job, split), tuple(range(len(examples.shapes))))
+        if pair.own_outputs is None:
+            raise InputError(
+                f"--evaluate {job.evaluate.name}: the number of this model's results varies, as behind NMS, so it is "
+                "measured before that. Export it without that step and do the step in your function, or use --labels."
+            )
+        return UserScore(job.evaluate, _known_by_name(job, split), pair.own_outputs)
     if not job.labels:
         return None
     if any(len({shape[0] for shape in shapes if shape[1:]}) > 1 for shapes in split.shapes.values()):
@@ -147,8 +153,14 @@ def _examples(job: Job, pair: Pair, catalog: Catalog, split: Split) -> Examples:
         names,
         [_last_ops(topology, varying, name) for name in names],
         takes_tokens=any(array.dtype in (np.int32, np.int64) and array.ndim == 2 for array in first.values()),
-        states=frozenset(index for index, _ in split.feedback),
+        unread=frozenset([*dict(split.feedback), *(_picked(pair) if job.evaluate else ())]),
     )
+
+
+def _picked(pair: Pair) -> list[int]:
+    """The outputs behind an ArgMax or the like. They change at every near tie."""
+    decisions, names = Decisions(pair.quant), output_names(pair.quant.graph)
+    return [index for index, name in enumerate(names) if decisions.before([name]) != [name]]
 
 
 def _unpadded(outputs: Outputs, feed: dict[str, np.ndarray], mask: str | None) -> Outputs:

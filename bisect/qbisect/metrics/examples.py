@@ -21,7 +21,7 @@ class Examples:
     names: Sequence[str] = ()  # of the outputs
     ops: Sequence[frozenset[str]] = ()  # for each output, the ops that last changed its values
     takes_tokens: bool = False  # an input holds integers
-    states: frozenset[int] = frozenset()  # the outputs that are fed back
+    unread: frozenset[int] = frozenset()  # the outputs that need no estimate: fed back, or scored by the user
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:

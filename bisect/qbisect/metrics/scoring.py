@@ -79,7 +79,7 @@ class Metric:
         """For each draw of samples, the estimated share of the task's accuracy that is lost, over 0 and up to 1."""
         drops = np.nan_to_num(np.max([*self._drops(rows, counts).values()], axis=0), nan=np.inf)
         drops = drops.clip(LEAST_DROP, 1 / LEAST_DROP)
-        return drops / np.hypot(1, drops)  # under 1, and still smaller for a model that is less ruined
+        return drops / (1 + drops**4) ** (1 / 4)  # under 1, and still smaller for a model that is less ruined
 
     def drop(self, rows: Rows) -> float:
         return self.drops(rows, np.ones((1, len(rows)))).item()

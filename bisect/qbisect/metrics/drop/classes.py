@@ -21,6 +21,7 @@ RIVALS = 32  # the best classes of each answer that are looked at
 MOST_VALUES = 1 << 20  # of an output. A larger one is looked at in some places.
 NEAR = 2.0  # in logits: a class that is further behind has under a seventh of the winner's chance
 TIE = 0.5  # in logits: the width over which near ties are counted
+SHARPNESS = 8  # of the smooth step that counts a class as it overtakes
 STEP = 1 / 255  # a probability that is rounded to 0 was under this
 LEAST = 1e-30
 COMMON = 0.01  # of the pixels. Classes that cover more count as much as each other, as in mIoU.
@@ -47,28 +48,32 @@ class Classes(Estimator):
         return (self.output,)
 
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
-        expected, got = (class_table(each[self.output], self.axis) for each in (reference, outputs))
+        expected, got = self.table(reference[self.output]), self.table(outputs[self.output])
         if not expected.size:
             return [0.0] * self.width
-        if self.axis is None:
-            expected, got = self._with_background(expected), self._with_background(got)
-        classes = np.column_stack([_best(expected), got.argmax(axis=1)])
-        expected, got = (np.take_along_axis(table, classes, axis=1).astype(float) for table in (expected, got))
+        classes = np.column_stack([_best(expected), got.argmax(axis=1)])  # the last is the model's answer
+        logits, noisy = (np.take_along_axis(table, classes, axis=1).astype(float) for table in (expected, got))
         if self.probabilities:
-            got = np.where(got > 0, got, np.minimum(expected, STEP))
-        logits, weights = self._logits(expected), self._weights(classes)
-        errors, behind = (self._logits(got) - logits)[:, :-1], logits[:, :1] - logits
+            noisy = np.where(noisy > 0, noisy, np.minimum(logits, STEP))
+        errors = self.logits(noisy) - (logits := self.logits(logits))
+        rivalling = self.rivalling(logits[:, :-1], classes[:, :-1])
 
-        near = 1 / (1 + (behind[:, :-1] / NEAR) ** 4)
-        variance, rivals = _variance(errors, near)
-        rivals *= weights[:, :2].max(axis=1)
-        noise = rivals @ (variance / (1 + self.ties * variance))  # no answer can lose more than all
-        # A class that overtakes from far behind is no matter of chance, and is counted as it is.
-        lost = softmax(logits[:, :-1])[:, 0] * -np.expm1(-behind[:, -1]) * weights[:, [0, -1]].max(axis=1)
-        clear = lost @ (behind[:, -1] > NEAR) / self.right
+        variance, rivals = _variance(errors[:, :-1], _nearness(rivalling))
+        rivals *= self.counting(classes[:, :2]).max(axis=1)
+        # Near ties have only so much to lose. This is within a few percent of the integral over their leads.
+        noise = rivals @ (variance / (1 + variance / NEAR))
+
+        # A class that comes from far behind is counted where it is seen. One that nearly wins counts a little.
+        leads, weights = logits[:, :1] - logits, self.counting(classes)
+        moved = self._only_moved(classes[:, :1], classes[:, -1:], classes[:, :1], classes[:, -1:])
+        counts = (leads > NEAR) & np.hstack([np.isfinite(rivalling), ~moved])
+        reach = np.clip((errors - errors[:, :1]) / np.maximum(leads, NEAR), 0, 2) ** SHARPNESS
+        lost = counts * reach / (1 + reach) * -np.expm1(-leads) * np.maximum(weights, weights[:, :1])
+        clear = softmax(logits[:, :-1])[:, 0] @ lost.max(axis=1) / self.right
+
         # One answer has few near rivals. The logits of the others have like noise, and steer better.
         broad = len(logits) == 1 and not self.probabilities
-        return [noise, rivals.sum(), clear, errors.var(ddof=1) if broad else noise / self.rivals]
+        return [noise, rivals.sum(), clear, errors[:, :-1].var(ddof=1) if broad else rivals @ variance / self.rivals]
 
     def drops(self, table: np.ndarray, counts: np.ndarray) -> Drops:
         noise, rivals, clear, _ = (counts @ table).T
@@ -79,38 +84,60 @@ class Classes(Estimator):
     def loss(self, table: np.ndarray) -> np.ndarray:
         return self.ties * table[:, 3] + table[:, 2]
 
-    def _with_background(self, table: np.ndarray) -> np.ndarray:
-        return np.hstack([1 - table if self.probabilities else 0 * table, table])
+    def table(self, output: np.ndarray) -> np.ndarray:
+        table = class_table(output, self.axis, output.size * RIVALS if self.task == "ctc" else MOST_VALUES)
+        return np.hstack([1 - table if self.probabilities else 0 * table, table]) if self.axis is None else table
 
-    def _logits(self, table: np.ndarray) -> np.ndarray:
+    def logits(self, table: np.ndarray) -> np.ndarray:
         return self.sharpness * (np.log(np.maximum(table, LEAST)) if self.probabilities else table)
 
-    def _weights(self, classes: np.ndarray) -> np.ndarray:
+    def counting(self, classes: np.ndarray) -> np.ndarray:
+        """How much each of these classes counts."""
         weights = np.ones(classes.shape)
         for kind, weight in self.weights:
             weights[classes == kind] = weight
         return weights
 
+    def rivalling(self, logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """Without the classes that could win and change nothing."""
+        harmless = self._only_moved(classes[:, :1], classes, classes[:, :1], classes[:, :2]) & (
+            classes != classes[:, :1]
+        )
+        return np.where(harmless, -np.inf, logits)
+
+    def _only_moved(self, old: np.ndarray, new: np.ndarray, had: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """In CTC the text stays if the next frame or the last one had the new token, and keeps the old one."""
+        if self.task != "ctc":
+            return np.zeros(new.shape, bool)
+
+        def is_beside(tokens: np.ndarray, frames: np.ndarray) -> np.ndarray:
+            padded = np.pad(frames, ((1, 1), (0, 0)), constant_values=-1)
+            around = np.hstack([padded[:-2], padded[2:]])
+            return (tokens[:, :, None] == around[:, None]).any(axis=2) | (tokens == self.weights[0][0])
+
+        return is_beside(old, kept) & is_beside(new, had)
+
 
 def of_classes(examples: Examples, index: int, axis: int | None, task: str) -> Classes:
-    arrays = [each[index] for each in examples.outputs]
-    table = np.concatenate([_widened(class_table(array, axis), arrays, axis) for array in arrays])
-    sums_to_one = axis is None or np.abs(table.sum(axis=1) - 1).max(initial=0) < 0.01
-    fit = Classes(index, axis, task, bool(table.size and sums_to_one and are_probabilities(table)))
-    if not table.size:
+    arrays = [each[index] for each in examples.outputs if each[index].size]
+    sums_to_one = axis is None or all(np.abs(array.sum(axis=axis) - 1).max() < 0.01 for array in arrays)
+    fit = Classes(index, axis, task, sums_to_one and all(map(are_probabilities, arrays)))
+    if not arrays:
         return fit
-    table = fit._with_background(table) if axis is None else table
-    classes = _best(table)
+    tables = [fit.table(array) for array in arrays]
+    best = [_best(table) for table in tables]
+    count = min(each.shape[1] for each in best)  # it may vary, as where the classes are the places of a sequence
+    classes = np.vstack([each[:, :count] for each in best])
+    logits = fit.logits(np.vstack([np.take_along_axis(t, b[:, :count], 1) for t, b in zip(tables, best, strict=True)]))
     fit = replace(fit, weights=_class_weights(classes[:, 0], task))
-    logits, weights = fit._logits(np.take_along_axis(table, classes, axis=1).astype(float)), fit._weights(classes)
-    sharpness = _sharpness(logits, weights[:, 0], table.shape[1])
-    logits, pairs = sharpness * logits, weights[:, :2].max(axis=1)
+    counted, pairs = fit.counting(classes[:, 0]), fit.counting(classes[:, :2]).max(axis=1)
+    sharpness = _sharpness(logits, counted, tables[0].shape[1])
 
-    chances, tied = softmax(logits), 1 - np.square(softmax(logits / TIE)).sum(axis=1)
-    right = weights[:, 0] @ chances[:, 0] + 1 / 2
+    chances, logits = softmax(sharpness * logits), fit.rivalling(sharpness * logits.astype(float), classes)
+    tied = chances[:, :2].mean(axis=1) * (1 - np.square(softmax(logits / TIE)).sum(axis=1))
     # With one tie more than was seen, as a model that shows none still has some.
-    ties = (pairs @ (chances[:, :2].mean(axis=1) * tied) + 1 / 4) / (2 * TIE) / right
-    rivals = pairs @ _variance(logits, 1 / (1 + ((logits[:, :1] - logits) / NEAR) ** 4))[1] + 1
+    right, rivals = counted @ chances[:, 0] + 1 / 2, pairs @ _variance(chances, _nearness(logits))[1] + 1
+    ties = (pairs @ tied + 1 / 4) / (2 * TIE) / right
     sharpness, ties, rivals, right = rounded(np.array([sharpness, ties, rivals / len(arrays), right / len(arrays)]))
     return replace(fit, sharpness=sharpness, ties=ties, rivals=rivals, right=right)
 
@@ -125,18 +152,18 @@ def class_table(output: np.ndarray, axis: int | None, most: int = MOST_VALUES) -
     return moved[np.unravel_index(np.random.default_rng(0).integers(np.prod(places), size=wanted), places)]
 
 
-def _widened(table: np.ndarray, arrays: Sequence[np.ndarray], axis: int | None) -> np.ndarray:
-    """The classes may be the places of a sequence, whose number varies."""
-    lacking = 0 if axis is None else max(array.shape[axis] for array in arrays) - table.shape[1]
-    return np.pad(table, ((0, 0), (0, lacking)), "minimum") if lacking else table
-
-
 def _best(table: np.ndarray) -> np.ndarray:
-    """The best classes of each row, in order."""
-    if table.shape[1] <= RIVALS:
+    """The best classes of each row, in order. Many rows need fewer each."""
+    count = RIVALS if len(table) == 1 else RIVALS // 4
+    if table.shape[1] <= count:
         return np.argsort(-table, axis=1, kind="stable")
-    some = np.argpartition(-table, RIVALS, axis=1)[:, :RIVALS]
-    return np.take_along_axis(some, np.argsort(-np.take_along_axis(table, some, axis=1), axis=1), axis=1)
+    some = np.sort(np.argpartition(-table, count, axis=1)[:, :count])
+    return np.take_along_axis(some, np.argsort(-np.take_along_axis(table, some, axis=1), axis=1, kind="stable"), axis=1)
+
+
+def _nearness(logits: np.ndarray) -> np.ndarray:
+    """It never reaches 0, so that samples with no near tie still tell the noise."""
+    return 1 / (1 + np.square(np.square((logits[:, :1] - logits) / NEAR)))
 
 
 def _variance(errors: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

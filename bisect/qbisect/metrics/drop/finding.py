@@ -18,7 +18,7 @@ from qbisect.metrics.drop.values import of_values
 from qbisect.metrics.drop.vectors import of_vectors
 from qbisect.metrics.examples import AXIS_ORDERS, SQUASHING_OPS, Examples
 from qbisect.metrics.logits import EXACT
-from qbisect.model.pair import LEARNED_OPS
+from qbisect.model.graphs import LEARNED_OPS
 
 Told = Literal["detector", "classifier", "segmenter", "embedding"] | None  # by the metric or by the labels
 Found = tuple[str, Sequence[Estimator]] | None
@@ -44,7 +44,7 @@ def find_reading(examples: Examples, told: Told = None, detector: Detector | Non
     outputs = range(len(examples.shapes))
     # A decoder's cache holds what its logits were computed from.
     cache = {index for index in outputs if task == "decoder" and _is_cache(examples.name(index))}
-    carried = examples.states.union(cache)
+    carried = examples.unread.union(cache)
     unread = carried if len(carried) < len(outputs) else frozenset()
     judged = unread.union(*(estimator.outputs for estimator in estimators))
     others = [index for index in outputs if index not in judged]
@@ -125,7 +125,7 @@ def _covers_the_image(examples: Examples, index: int, axis: int | None) -> bool:
 
 
 def _may_hold_classes(examples: Examples, index: int) -> bool:
-    return index not in examples.states and not examples.holds_whole_numbers(index)
+    return index not in examples.unread and not examples.holds_whole_numbers(index)
 
 
 def _holds_classes(examples: Examples, index: int, axis: int | None) -> bool:

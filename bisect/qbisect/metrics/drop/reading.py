@@ -35,7 +35,9 @@ class Reading:
         drops = {}
         for part, noise, signal in self._parts(rows):
             pooled_noise, pooled_signal = means(np.column_stack([noise, signal]), counts).T
-            drops[part.label] = self._weight(part) * pooled_noise / np.maximum(pooled_signal, SPARSE * (part.power or 1))
+            drops[part.label] = (
+                self._weight(part) * pooled_noise / np.maximum(pooled_signal, SPARSE * (part.power or 1))
+            )
             label = tr("the worst tenth of the samples in {part}", part=part.label)
             drops[label] = nine_in_ten(self._by_sample(part, noise, signal), counts)
         for estimator, table in self._tables(rows):

@@ -81,7 +81,6 @@ class WholeNumbers(Estimator):
 
     output: int
     name: str
-    source: tuple[int, int] | None  # the output and the axis of which it is the argmax
 
     width = 1
 
@@ -90,11 +89,7 @@ class WholeNumbers(Estimator):
         return (self.output,)
 
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
-        """A label may follow its scores, as those are judged themselves."""
-        got = outputs[self.output].ravel().astype(float)
-        wrong = np.abs(got - reference[self.output].ravel()) >= 0.5
-        if self.source:
-            wrong &= np.abs(got - outputs[self.source[0]].argmax(self.source[1]).ravel()) >= 0.5
+        wrong = np.abs(outputs[self.output] - reference[self.output]) >= 0.5
         return [wrong.mean() if wrong.size else 0.0]
 
     def drops(self, table: np.ndarray, counts: np.ndarray) -> Drops:
@@ -114,7 +109,7 @@ def nine_in_ten(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def of_values(examples: Examples, index: int) -> Estimator:
     arrays, name = [each[index] for each in examples.outputs], examples.name(index)
     if examples.holds_whole_numbers(index):
-        return WholeNumbers(index, name, _argmax_source(examples, index))
+        return WholeNumbers(index, name)
     shape = examples.shapes[index]
     axes: list[int | None] = [
         a for a in range(len(shape) > 1, len(shape)) if 1 < shape[a] <= MOST_CHANNELS and examples.is_fixed(index, a)
@@ -150,13 +145,3 @@ def _channels(index: int, name: str, arrays: Sequence[np.ndarray], axis: int | N
 
 def _by_channel(array: np.ndarray, axis: int | None) -> np.ndarray:
     return array.reshape(1, -1) if axis is None else np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
-
-
-def _argmax_source(examples: Examples, index: int) -> tuple[int, int] | None:
-    def gives(other: int, axis: int) -> bool:
-        return all(np.array_equal(each[other].argmax(axis).ravel(), each[index].ravel()) for each in examples.outputs)
-
-    places = (
-        (other, axis) for other, shape in enumerate(examples.shapes) for axis, size in enumerate(shape) if size > 1
-    )
-    return next((place for place in places if place[0] != index and gives(*place)), None)
