@@ -5,6 +5,7 @@ from qbisect.backends.cpu.backend import Cpu
 from qbisect.backends.horizon.backend import HbCompile, HbMapper
 from qbisect.backends.ort import AnyNpu, Ort
 from qbisect.backends.protocols import Backend
+from qbisect.backends.qnn.backend import Qnn
 from qbisect.backends.source import Source
 from qbisect.errors import InputError
 from qbisect.job.options import Job
@@ -12,7 +13,7 @@ from qbisect_workers.runtimes.toolchains import ToolchainSpec
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
-    for backend in (Ort(), Cpu(), AnyNpu(), Aimet("aimet"), Aimet("qairt"), HbMapper(), HbCompile())
+    for backend in (Ort(), Cpu(), AnyNpu(), Aimet("aimet"), Aimet("qairt"), HbMapper(), HbCompile(), Qnn())
 }
 
 

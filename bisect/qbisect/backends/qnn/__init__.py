@@ -1,0 +1,1 @@
+"""Qualcomm's HTP, through ONNX Runtime's QNN execution provider."""

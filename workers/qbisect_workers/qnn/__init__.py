@@ -1,0 +1,1 @@
+"""Qualcomm: its compiler and emulator for the HTP, through ONNX Runtime."""

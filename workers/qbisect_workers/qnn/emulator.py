@@ -1,0 +1,24 @@
+"""Where onnxruntime-qnn is, and a model on its emulator."""
+
+import sys
+from pathlib import Path
+
+from qbisect_workers.qnn import handlers
+from qbisect_workers.runtimes.toolchains import ExternalToolchain
+from qbisect_workers.tasks.emulated import Emulated
+
+
+class QnnToolchain(ExternalToolchain):
+    resource, module, packages = "qnn", "onnxruntime_qnn", ("onnxruntime",)
+    marker = "lib/python*/*-packages/onnxruntime_qnn"
+
+    @property
+    def folder(self) -> Path | None:
+        """The extra `qbisect[qnn]` puts it into our own environment."""
+        return super().folder or (Path(sys.prefix) if self.holds(sys.prefix) and not self.prefix else None)
+
+
+class OnHtp(Emulated):
+    resource = QnnToolchain.resource
+    toolchain = QnnToolchain
+    handlers = handlers
