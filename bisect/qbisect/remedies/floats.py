@@ -17,6 +17,7 @@ from qbisect.remedies.int16 import Int16
 from qbisect.remedies.protocol import Move, Remedy
 from qbisect.remedies.units import unit_moves
 from qbisect.wording import tr
+from qbisect_workers.graph.subgraphs import all_nodes
 
 if TYPE_CHECKING:
     from qbisect.backends.protocols import Backend
@@ -64,7 +65,7 @@ def in_float(quant: QuantModel, group: QuantizerGroup) -> Recipe:
 
 def keeping_nodes(quant: QuantModel, nodes: Collection[str], possible: Collection[str]) -> Recipe | None:
     """No quantizer on the inputs, the weights or the outputs of these nodes. None if one of them is not `possible`."""
-    named = [node for node in quant.graph.graph.node if node.name in nodes]
+    named = [node for node in all_nodes(quant.graph.graph) if node.name in nodes]
     read, made = {name for node in named for name in node.input}, {name for node in named for name in node.output}
     folded = ("Identity", "Relu", "Clip")
     own = [

@@ -12,6 +12,7 @@ from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import WIDE, Format, Recipe
 from qbisect.remedies.floats import in_float
 from qbisect.remedies.protocol import Move
+from qbisect_workers.graph.subgraphs import all_nodes
 
 if TYPE_CHECKING:
     from qbisect.backends.protocols import Backend
@@ -53,7 +54,7 @@ def matching(nodes: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 def kept_in_float(patterns: Sequence[str], quant: QuantModel, backend: "Backend") -> Recipe:
     """The nodes that the user names, and those that set an output's length, where any error ruins a sample."""
-    nodes = [node.name for node in quant.graph.graph.node if node.name]
+    nodes = [node.name for node in all_nodes(quant.graph.graph) if node.name]
     lengths = [node.name for node in length_nodes(quant.graph.graph)]
     for pattern in (pattern for pattern in patterns if not matching(nodes, [pattern])):
         nearest = listing(get_close_matches(pattern, nodes, 3, cutoff=0))

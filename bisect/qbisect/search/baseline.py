@@ -78,8 +78,8 @@ def _unseen(inputs: Inputs) -> Objection | None:
         return None
     return Objection(
         tr(
-            "The models are compared before their TopK, NMS or ArgMax. Behind that, {nodes} puts several tensors on "
-            "one scale, which is not measured and may ruin the output.",
+            "The models are compared before their TopK, NMS or ArgMax. Behind that, {nodes} is quantized, which is "
+            "not measured and may ruin the output.",
             nodes=listing(inputs.pair.unseen, 3),
         ),
         tr("Give --metric detections if the number of boxes is fixed. Or quantize again, with those nodes left out."),
