@@ -1,5 +1,6 @@
 """The moves of a round in one order, by gain for cost, and the shortest part of it that reaches a goal."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from qbisect.diagnose.sources import RoundingErrors
 from qbisect.evaluate.intervals import draws
 from qbisect.metrics.scoring import Rows
 from qbisect.model.recipe import FLOAT, WIDE, Recipe
-from qbisect.remedies.protocol import NOTICEABLE, Draft, Move, Remedy, Stage, recipe_of
+from qbisect.remedies.protocol import NOTICEABLE, Draft, Move, Remedy, Stage, cost_of, recipe_of
 from qbisect.search import frontier
 from qbisect.search.objective import Objective
 from qbisect.search.trials import Moves, Trial, Trials
@@ -21,6 +22,7 @@ from qbisect_workers.graph.edits import Quantize
 from qbisect_workers.runtimes.cache import cached_property
 from qbisect_workers.tasks.probes import Simulated
 
+LOG = logging.getLogger(__name__)
 CLOSE_CALL = 3.0  # moves within this factor of the plan's last one, in gain for cost, get more samples
 MOST_CLOSE_CALLS = 48
 FAR_SHORT = 0.15  # of the way from the start to the goal
@@ -82,6 +84,15 @@ class Ranking:
         new = {frozenset(moves): tuple(moves) for moves in plans if frozenset(moves) not in self.points}
         estimated = self._trials.estimated([Recipe.union([self._base, recipe_of(moves)]) for moves in new.values()])
         self.points |= zip(new, zip(new.values(), estimated, strict=True), strict=True)
+        for moves, rows in zip(new.values(), estimated, strict=True):
+            value, margin = self._objective.value(rows), self._objective.margin(rows, rows)
+            LOG.info(
+                "Estimated: %d moves of cost %.3g give %.2f, with a margin of %.2f",
+                len(moves),
+                cost_of(moves),
+                value,
+                margin,
+            )
         return [self.points[frozenset(moves)][1] for moves in plans]
 
     def ban(self, trial: Trial) -> bool:

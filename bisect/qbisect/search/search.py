@@ -1,5 +1,6 @@
 """The one search: rounds with more and more remedies, until a build meets the objective."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -19,6 +20,7 @@ from qbisect.search.rank import Ranking
 from qbisect.search.standings import Standings
 from qbisect.search.trials import Moves, Trial, Trials
 
+LOG = logging.getLogger(__name__)
 TRIES = 4  # at one aim
 RESOLVED = 0.7  # of the way to all moves: with no goal to reach, the order is made exact that far
 FINE_ENOUGH = 0.15  # of a plan's cost: a smaller saving is not worth a build
@@ -120,6 +122,8 @@ class Search:
 
         (free,) = trials.estimated([base])
         offset = standings.gain_of_fit(base, free)
+        steps = sorted(f"{step.remedy} {step.choice}".strip() for step in base.steps)
+        LOG.info("A round starts at %.2f, and %+.2f by a fit, with: %s", standings.objective.value(free), offset, steps)
         is_cheap_or_needed = trials.toolchain.faithful or (standings.objective.needs_best and not self.limit.limit_us)
         if is_cheap_or_needed and trials.toolchain.simulates and not any(remedy.remakes for remedy in remedies):
             trials.build_all_int16(base)
@@ -174,6 +178,7 @@ class Search:
             if not (trial and trial.rows):
                 return
             surplus = standings.surplus_of(trial)
+            LOG.info("Built: %d moves lie %+.2f from the aim", len(trial.moves), surplus)
             offset = surplus - standings.surplus(*ranking.rows(trial.moves))
             if surplus >= 0:
                 passed = cost_of(trial.moves)
