@@ -1,4 +1,4 @@
-"""Measure the first int8 model beside NNCF's, from the same float model and samples. docs/benchmarks.md has the figures.
+"""Measure the first int8 model beside NNCF's, from the same float model and samples.
 
     benchmark_first.py WORK_DIR --tools TOOLS_DIR --nncf-python PYTHON [--search] [MODEL ...]
 
@@ -45,9 +45,16 @@ def judged(tools: Path, kind: str, float_model: Path, model: Path) -> dict[str, 
     command = [sys.executable, tools / "labelled.py", "judge", kind, float_model, model]
     scores = json.loads(subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE).stdout)
     graph = onnx.load(model).graph
-    sizes = {tensor.name: onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize for tensor in graph.initializer}
+    sizes = {
+        tensor.name: onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize for tensor in graph.initializer
+    }
     widths = [sizes[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"]
-    return {"kept": scores["kept"], "agreement": scores["agreement"], "quantizers": len(widths), "int16": widths.count(2)}
+    return {
+        "kept": scores["kept"],
+        "agreement": scores["agreement"],
+        "quantizers": len(widths),
+        "int16": widths.count(2),
+    }
 
 
 def main() -> None:

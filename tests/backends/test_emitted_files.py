@@ -6,7 +6,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.quantization import QuantFormat
+from onnxruntime.quantization import QuantFormat, QuantType
 
 from jobs import run_inline
 from models import Feeds, Net, chain, make_twins
@@ -120,6 +120,22 @@ def test_a_range_on_a_constant_is_kept(tmp_path, monkeypatch):
     )
     mixed = score(quants, "qbisect-out/mixed.onnx")
     assert min(follow_the_docs(quants, monkeypatch)) > mixed - 1 > score(quants, "int8.onnx") + 15
+
+
+@pytest.mark.parametrize("target", ["aimet", "qairt"])
+def test_the_encodings_hold_the_scales_of_all_weights(tmp_path, target):
+    quants = make_twins(tmp_path, chain(3), per_channel=True, activation_type=QuantType.QUInt8)
+    quants.rescale("layer_1_out", 30)
+    run_inline(**quants.options(target=target, metric="sqnr", goal=25))
+    stored = {
+        tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(quants.float_model).graph.initializer
+    }
+    written = json.loads((tmp_path / "out/encodings.json").read_text())["param_encodings"]
+    assert [each["name"] for each in written] == [name for name, values in stored.items() if values.ndim == 4]
+    for each in written:
+        assert (each["bw"], each["enc_type"], each["is_sym"], set(each["offset"])) == (8, "PER_CHANNEL", True, {-128})
+        assert each["scale"] == pytest.approx(np.abs(stored[each["name"]]).max(axis=(1, 2, 3)) / 127, rel=0.01)
+    assert ("qairt-quantizer" in backend_named(target).how_to_apply("encodings.json")) == (target == "qairt")
 
 
 def test_what_the_files_cannot_express_is_named(tmp_path):

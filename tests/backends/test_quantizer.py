@@ -1,17 +1,24 @@
 """The first int8 model, for a user who gives the float model alone."""
 
+from contextlib import closing
+
 import numpy as np
 import onnx
 import pytest
 
+from jobs import InlinePool
 from models import Net, make_twins, residual
 from qbisect import InputError
 from qbisect.backends import BACKENDS
 from qbisect.backends.ort import Ort
+from qbisect.evaluate.executor import CachedExecutor
 from qbisect.inputs.first_quantization import quantize_first
+from qbisect.job import output_folder
 from qbisect.job.options import make_job
+from qbisect.job.progress import Progress
 from qbisect.model.graphs import Topology
 from qbisect.model.pair import load_pair
+from qbisect_workers.tasks.blobs import Catalog
 from scores import outputs_of, sqnr_db
 
 SPREAD = np.geomspace(0.01, 1, 8)
@@ -20,7 +27,11 @@ SPREAD = np.geomspace(0.01, 1, 8)
 def first(tmp_path, model, **options):
     """The user's files, the float model as it was prepared, and the int8 model."""
     quants = make_twins(tmp_path, model)
-    return quants, *quantize_first(make_job(quants.options(quantized_model=None, **options)))
+    job, catalog = make_job(quants.options(quantized_model=None, **options)), Catalog()
+    with output_folder.claimed(job.output) as state:
+        pool = InlinePool(catalog, state / "blobs")
+        with closing(CachedExecutor(pool, state / output_folder.MEASUREMENTS, Progress())) as executor:
+            return quants, *quantize_first(job, catalog, executor)
 
 
 def rounded_inputs(path):

@@ -144,5 +144,5 @@ def test_the_lines_in_the_docs_give_aimet_the_plan(tmp_path, remedies, goal):
     exact, given = (outputs_of(path, quants.feeds) for path in (quants.float_model, quants.quantized_model))
     simulated = sqnr_db(exact, np.load(tmp_path / "outputs.npy"))
     assert set(np.load(tmp_path / "raised.npy")) == {override["tensor"] for override in result["overrides"]}
-    assert bool(json.loads((output / "encodings.json").read_text())["param_encodings"]) == (remedies != "int16")
+    assert len(json.loads((output / "encodings.json").read_text())["param_encodings"]) == len(LAYERS)
     assert sqnr_db(exact, given) + 5 < simulated == pytest.approx(promise(result), abs=0.5)

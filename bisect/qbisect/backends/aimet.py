@@ -24,17 +24,18 @@ class Aimet(Ort):
         return {"everywhere": True}
 
     def config(self, plan: schema.Prescription) -> str:
-        """Every activation keeps its range, so that the plan is what was measured. Weights are left to the tool."""
+        """Every activation and weight tensor keeps its range, so that the plan is what was measured."""
         if not all(layer.scales for layer in plan.layers):
             raise InputError(f"--target {self.name}: the model has no fixed ranges to write. Ship mixed.onnx.")
         changed = {override.tensor: override for override in plan.overrides if ort_file.remedies_of(override) & WRITTEN}
         # To AIMET, a constant that is no weight is an activation.
         given = (layer for layer in plan.layers if layer.tensor in changed or not layer.constant)
         activations = {each.tensor: each for each in (*given, *plan.ranges)}
+        weights = {each.tensor: each for each in (*plan.weights, *changed.values()) if each.tensor not in activations}
         encodings = {
             "version": "1.0.0",
             "activation_encodings": [_encoding(changed.get(name, layer)) for name, layer in activations.items()],
-            "param_encodings": [_encoding(override) for name, override in changed.items() if name not in activations],
+            "param_encodings": [_encoding(weight) for weight in weights.values()],
         }
         return json.dumps(encodings, indent=2) + "\n"
 
@@ -46,11 +47,18 @@ class Aimet(Ort):
         ]
 
     def how_to_apply(self, path: str) -> str:
+        if self.name == "qairt":
+            return tr(
+                "Give {path} to qairt-converter as --quantization_overrides. Then run qairt-quantizer on its result, "
+                "with your samples as --input_list: that quantizes the biases, and all that the file does not name.",
+                path=path,
+            )
         return tr(
-            "Load {path} with AIMET's load_encodings_to_sim(strict=False, disable_missing_quantizers=False), "
-            "or give it to qairt-converter as --quantization_overrides.",
-            path=path,
+            "Load {path} with AIMET's load_encodings_to_sim(strict=False, disable_missing_quantizers=False).", path=path
         )
+
+    def how_to_prove(self) -> str:
+        return tr("Measure the model that your tool builds. For Qualcomm's NPU, --target qnn does that.")
 
 
 def _encoding(quantizer: schema.Tensor) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +13,9 @@ from qbisect.backends.balancing import Statistics
 from qbisect.backends.quantizer import quantize
 from qbisect.errors import InputError, Unreadable
 from qbisect.evaluate.executor import CachedExecutor
-from qbisect.evaluate.workers import workers_for
 from qbisect.inputs.feeds import open_samples
 from qbisect.job import output_folder
 from qbisect.job.options import Job
-from qbisect.job.progress import Progress
 from qbisect.model.dialects import dialect_of
 from qbisect.model.graphs import copy_of, with_shapes
 from qbisect.model.noise import Noise
@@ -35,36 +32,22 @@ SAMPLES_IN_A_TASK = 8
 
 
 @weights.kept_in(None)  # the quantizer reads whole models
-def quantize_first(
-    job: Job, catalog: Catalog | None = None, executor: CachedExecutor | None = None
-) -> tuple[Path, Path]:
-    """The float model as it was quantized, and the result. The executor's caller has claimed the output folder."""
-    assert job.float_model
+def quantize_first(job: Job, catalog: Catalog, executor: CachedExecutor | None) -> tuple[Path, Path]:
+    """The float model as it was quantized, and the result. Both are written to the claimed output folder."""
+    assert job.float_model and executor
     backend, model = backend_named(job.target or "ort"), load_model(job.located(job.float_model))
     if dialect_of(model):
         raise InputError(f"{job.float_model}: this model is quantized. Give its float model first, and then this one.")
     if backend.name == "hb_mapper":
         raise InputError("--target hb_mapper quantizes from a config. Give --hb-config in place of the model.")
     output_folder.check_not_overwritten(job.output, [output_folder.INT8], [job.float_model])
-    catalog, state = catalog or Catalog(), job.output / output_folder.STATE
     split, _ = open_samples(job, model, with_shapes(copy_of(model)), None, catalog)
+    state = job.output / output_folder.STATE
     paths = state / "float" / job.float_model.name, state / output_folder.INT8
-
-    def write(executor: CachedExecutor) -> tuple[Path, Path]:
-        assert job.float_model
-        paths[0].parent.mkdir(exist_ok=True)
-        with reading(job.float_model):
-            quantize(model, partial(_survey, executor, catalog, split), backend, job.keep_float, *paths)
-        return paths
-
-    if executor:
-        return write(executor)
-    with (
-        output_folder.claimed(job.output),
-        workers_for(job.model_copy(update={"workers": 1, "address": None}), catalog) as pool,
-        closing(CachedExecutor(pool, state / output_folder.MEASUREMENTS, Progress())) as own,
-    ):
-        return write(own)
+    paths[0].parent.mkdir(exist_ok=True)
+    with reading(job.float_model):
+        quantize(model, partial(_survey, executor, catalog, split), backend, job.keep_float, *paths)
+    return paths
 
 
 def _survey(

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from qbisect_workers.graph.subgraphs import all_graphs, all_nodes, bodies, reads, shape_of
+from qbisect_workers.graph.subgraphs import all_graphs, all_nodes, drop_unused, shape_of
 from qbisect_workers.graph.weights import tensor_of, values_of
 
 # Ops whose outputs hold values of their data inputs, unchanged.
@@ -92,25 +92,6 @@ def replace_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> No
 def add_constant(graph: onnx.GraphProto, name: str, values: np.ndarray) -> str:
     graph.initializer.append(tensor_of(values, name))
     return name
-
-
-def drop_unused(graph: onnx.GraphProto) -> None:
-    """Remove the nodes and constants that no output needs."""
-    needed, kept = {value.name for value in graph.output}, []
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            for body in bodies(node):
-                drop_unused(body)
-            needed.update(reads(node))
-            kept.append(node)
-    replace_nodes(graph, reversed(kept))
-    constants = [tensor for tensor in graph.initializer if tensor.name in needed]
-    dropped = {tensor.name for tensor in graph.initializer} - needed
-    inputs = [value for value in graph.input if value.name not in dropped]  # old files list their constants there too
-    graph.ClearField("initializer")
-    graph.initializer.extend(constants)
-    graph.ClearField("input")
-    graph.input.extend(inputs)
 
 
 def showing(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:

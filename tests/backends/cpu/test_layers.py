@@ -54,7 +54,9 @@ def ops(model):
     return [node.op_type for node in model.graph.node]
 
 
-@pytest.mark.parametrize("way", [Scheme(*each) for each in product((False, True), (0.0, 0.5), (False, True))], ids=repr)
+@pytest.mark.parametrize(
+    "scheme", [Scheme(*each) for each in product((False, True), (0.0, 0.5), (False, True))], ids=repr
+)
 def test_every_way_computes_the_float_layers(scheme):
     net = Net(x=["rows", 33])
     gemm = net("Gemm", "x", normal(20, 33), normal(1, 20), transB=1, alpha=0.5, beta=3.0)

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from qbisect_workers.graph.subgraphs import reads, varying_tensors
+from qbisect_workers.graph.subgraphs import all_graphs, all_nodes, varying_tensors
 from qbisect_workers.graph.weights import values_of
 
 
@@ -22,6 +22,16 @@ class Layer:
     conv: bool
     # The node and the input of the factor and the offset that end a LayerNorm, if nothing else reads its result.
     norm: tuple[tuple[str, int], ...] = ()
+    body: int = 0  # which of the model's graphs holds it
+    twins: tuple["Layer", ...] = ()  # with its weights, in other bodies, as in a merged decoder. They share a fit.
+
+    @property
+    def copies(self) -> tuple["Layer", ...]:
+        return (self, *self.twins)
+
+    @property
+    def all_nodes(self) -> list[str]:
+        return [name for each in self.copies for name in each.nodes]
 
     @property
     def axis(self) -> int:
@@ -31,14 +41,16 @@ class Layer:
 
 def find_layers(graph: onnx.GraphProto) -> list[Layer]:
     constants = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == tensor.FLOAT}
-    varying, shown = varying_tensors(graph), {value.name for value in graph.output}
-    producers = {name: node for node in graph.node for name in node.output}
+    graphs, varying = all_graphs(graph), varying_tensors(graph)
+    shown = {value.name for each in graphs for value in each.output}
+    producers = {name: node for node in all_nodes(graph) for name in node.output}
     readers, groups = defaultdict(list), defaultdict(list)
-    for node in graph.node:
-        for name in reads(node):
-            readers[name].append(node)
-        if _has_kernel(node, constants) and node.input[0] in varying:
-            groups[node.input[0], node.op_type == "Conv" and node.name].append(node)
+    for body, each in enumerate(graphs):
+        for node in each.node:
+            for name in dict.fromkeys(node.input):
+                readers[name].append(node)
+            if _has_kernel(node, constants) and (node.input[0] in varying or body):
+                groups[node.input[0], node.op_type == "Conv" and node.name, body].append(node)
 
     def end(node: onnx.NodeProto) -> str:
         after = readers[node.output[0]]
@@ -63,10 +75,15 @@ def find_layers(graph: onnx.GraphProto) -> list[Layer]:
         fits = all(node.input[at] in constants and constants[node.input[at]].dims == [width] for node, at in places)
         return tuple((node.name, at) for node, at in places if fits)
 
-    return [
-        Layer(name, tuple(node.name for node in nodes), tuple(map(end, nodes)), bool(conv), () if conv else norm(nodes))
-        for (name, conv), nodes in groups.items()
-    ]
+    by_name, alike = {node.name: node for node in producers.values()}, dict[object, list[Layer]]()
+    for (name, conv, body), nodes in groups.items():
+        before = () if conv else norm(nodes)
+        layer = Layer(name, tuple(node.name for node in nodes), tuple(map(end, nodes)), bool(conv), before, body)
+        stored = [by_name[node].input[at] for node, at in before]
+        key = repr(([(node.op_type, node.input[1:], settings(node)) for node in nodes], stored))
+        is_twin = body and not conv and all(other.body != body for other in alike.get(key, ()))
+        alike.setdefault(key if is_twin else layer, []).append(layer)
+    return [replace(first, twins=tuple(others)) for first, *others in alike.values()]
 
 
 def settings(node: onnx.NodeProto) -> dict:
@@ -88,7 +105,7 @@ def _has_kernel(node: onnx.NodeProto, constants: Mapping[str, onnx.TensorProto])
 def linear_maps(graph: onnx.GraphProto, layer: Layer) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each node's weights as [inputs, outputs], and its bias. A Conv's inputs go by place, then by channel."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    return [_linear_map(node, constants) for node in graph.node if node.name in layer.nodes]
+    return [_linear_map(node, constants) for node in all_nodes(graph) if node.name in layer.nodes]
 
 
 def _linear_map(node: onnx.NodeProto, constants: Mapping[str, onnx.TensorProto]) -> tuple[np.ndarray, np.ndarray]:

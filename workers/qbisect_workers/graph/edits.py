@@ -225,7 +225,15 @@ class Offset:
         return f"{self.tensor}::offset"
 
 
-Edit = Quantize | Clamp | Swap | Offset
+@dataclass(frozen=True)
+class Recompute:
+    """Take a tensor from other nodes, which read what its own node does."""
+
+    tensor: str
+    graph: bytes  # with those nodes and their constants
+
+
+Edit = Quantize | Clamp | Swap | Offset | Recompute
 
 
 def apply_edits(model: onnx.ModelProto, edits: Iterable[Edit], swaps: Mapping[str, np.ndarray]) -> None:
@@ -271,6 +279,10 @@ def _edit_nodes(
         case Offset():
             graph.input.append(helper.make_tensor_value_info(edit.feed, onnx.TensorProto.FLOAT, None))
             return [helper.make_node("Add", [source, edit.feed], [edit.tensor])]
+        case Recompute():
+            part = onnx.GraphProto.FromString(edit.graph)
+            graph.initializer.extend(part.initializer)
+            return list(part.node)
         case Clamp():
             return clamp(edit.low, edit.high, edit.tensor)
         case Quantize(qparams=DynamicGrid()):

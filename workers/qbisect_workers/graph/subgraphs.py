@@ -75,6 +75,26 @@ def reads(node: onnx.NodeProto) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def drop_unused(graph: onnx.GraphProto) -> None:
+    """Remove the nodes and constants that no output needs."""
+    needed, kept = {value.name for value in graph.output}, []
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            for body in bodies(node):
+                drop_unused(body)
+            needed.update(reads(node))
+            kept.append(node)
+    graph.ClearField("node")
+    graph.node.extend(reversed(kept))
+    constants = [tensor for tensor in graph.initializer if tensor.name in needed]
+    dropped = {tensor.name for tensor in graph.initializer} - needed
+    inputs = [value for value in graph.input if value.name not in dropped]  # old files list their constants there too
+    graph.ClearField("initializer")
+    graph.initializer.extend(constants)
+    graph.ClearField("input")
+    graph.input.extend(inputs)
+
+
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     """The inputs that samples must supply. Old files list their initializers as inputs too."""
     constants = {tensor.name for tensor in graph.initializer}

@@ -7,12 +7,10 @@ import numpy as np
 
 from qbisect_workers.fitting.solve import spread_rounding
 from qbisect_workers.graph.cpu_layers import Layer, linear_maps
-from qbisect_workers.graph.cpu_nodes import in_int8
+from qbisect_workers.graph.cpu_nodes import as_edits
 from qbisect_workers.graph.cpu_weights import with_weights
-from qbisect_workers.graph.edits import Offset
-from qbisect_workers.graph.subgraphs import declare_inputs
-from qbisect_workers.runtimes.sessions import Arrays, OrtSession, default_options
-from qbisect_workers.tasks.probes import Outputs, Runner
+from qbisect_workers.runtimes.sessions import Arrays
+from qbisect_workers.tasks.probes import Runner
 from qbisect_workers.tasks.surveys import Survey
 from qbisect_workers.tasks.worker import Subject, Worker
 
@@ -26,7 +24,8 @@ class ChannelMoments(Survey):
     def run(self, worker: Worker) -> Arrays:
         found = {}
         for arrays in worker.simulator(self.subject).trace({}, worker.arrays(self.sample), dict(self.tensors)):
-            for name, axis in (each for each in self.tensors if each[0] in arrays):
+            # A branch that did not run gives an empty row, and a Loop gives one row of all its values.
+            for name, axis in (each for each in self.tensors if each[0] in arrays and arrays[each[0]].ndim > 1):
                 rows = _rows(arrays[name], axis)
                 sums = rows.sum(0, dtype=float), np.einsum("ij,ij->j", rows, rows, dtype=float)
                 ends = rows.min(0, initial=np.inf), rows.max(0, initial=-np.inf)
@@ -36,41 +35,22 @@ class ChannelMoments(Survey):
 
 @dataclass(frozen=True)
 class Int8Alone:
-    """The float graph with the error of one layer in int8, as this CPU's kernels compute it."""
+    """The float graph with one layer in int8, as this CPU's kernels compute it."""
 
-    subject: (
-        Subject  # the user's float model. A quantized model's graph may have lost its layers to a quantizer's rewrites.
-    )
+    subject: Subject  # the user's float model: a quantized model's graph may have lost its layers to rewrites
     layer: Layer
     fit: str  # a blob, without the weights
-    inputs: tuple[str, ...]  # of all layers, so that one float pass serves all such probes
 
     @property
     def blobs(self) -> tuple[str, ...]:
         return (self.subject.graph, self.subject.swaps, self.fit)
 
     def prepare(self, worker: Worker, subject: Subject) -> Runner:
-        layer, subject, simulator = self.layer, self.subject, worker.simulator(self.subject)
-        edits = [Offset(name) for name in layer.outputs]
-        placed, sessions = simulator.place(edits), list[OrtSession]()
-
-        def layer_inputs(sample: str) -> Arrays:
-            traced = simulator.trace({}, worker.arrays(sample), set(self.inputs))
-            return {name: array for arrays in traced for name, array in arrays.items()}
-
-        def run(sample: str, state: Arrays) -> Outputs:
-            feeds = worker.activations((subject, self.inputs, sample), lambda: layer_inputs(sample))
-            if not sessions:
-                model = simulator.extractor.extract(layer.outputs, [layer.input])
-                declare_inputs(model, feeds, {layer.input: None})
-                fit = with_weights(worker.arrays(self.fit), linear_maps(model.graph, layer))
-                both = model, in_int8(model, {layer: fit})
-                sessions.extend(OrtSession(each, default_options()) for each in both)
-            exact, rounded = (session.run(feeds) for session in sessions)
-            offsets = {edit.feed: rounded[edit.tensor] - exact[edit.tensor] for edit in edits}
-            return simulator.run(placed, worker.floats(subject, sample) | offsets, state)
-
-        return run
+        simulator = worker.simulator(self.subject)
+        model = simulator.extractor.model
+        fit = with_weights(worker.arrays(self.fit), linear_maps(model.graph, self.layer))
+        placed = simulator.place(list(as_edits(model, self.layer, fit)))
+        return lambda sample, state: simulator.run(placed, worker.floats(self.subject, sample), state)
 
 
 @dataclass(frozen=True)
@@ -89,10 +69,12 @@ class Gptq:
         simulator, found = worker.simulator(self.subject), Arrays()
         fits = {layer: worker.arrays(fit) for layer, fit in self.layers}
         products, counts = dict.fromkeys(fits, np.zeros((), np.float32)), dict.fromkeys(fits, 0)
+        inputs = [(layer, copy.input) for layer in fits for copy in layer.copies]
         for sample in self.samples:
-            for arrays in simulator.trace({}, worker.arrays(sample), {layer.input for layer in fits}):
-                for layer, fit in ((layer, fit) for layer, fit in fits.items() if layer.input in arrays):
-                    rows = _rows(arrays[layer.input], layer.axis) - fit.get("mean", fit.get("shift", 0))
+            for arrays in simulator.trace({}, worker.arrays(sample), {name for _, name in inputs}):
+                for layer, name in (each for each in inputs if each[1] in arrays and arrays[each[1]].size):
+                    fit = fits[layer]
+                    rows = _rows(arrays[name], layer.axis) - fit.get("mean", fit.get("shift", 0))
                     rows *= fit.get("factor", 1)
                     products[layer], counts[layer] = products[layer] + rows.T @ rows, counts[layer] + len(rows)
         for index, (layer, fit) in enumerate(fits.items()):

@@ -47,8 +47,7 @@ class Builder:
     @cached_property
     def plans(self) -> list[Choices]:
         fastest = [each[0] for each in self._choices if each[0].scheme]
-        inputs = tuple(choice.layer.input for choice in fastest)
-        probes = [Int8Alone(self._subject, choice.layer, self._blob(choice), inputs) for choice in fastest]
+        probes = [Int8Alone(self._subject, choice.layer, self._blob(choice)) for choice in fastest]
         rows = self.evaluator.rows(probes, spaced(self.evaluator.samples.search, PROBED), self.reference)
         losses = (float(self.evaluator.metric.loss(each).sum()) for each in rows)
         return ranked_plans(self._choices, {choice.layer: loss for choice, loss in zip(fastest, losses, strict=True)})
@@ -68,9 +67,10 @@ class Builder:
 
     @cached_property
     def _choices(self) -> list[list[Choice]]:
-        kept = {layer for layer in self.layers if matching(layer.nodes, self.keep_float)}
         return [
-            [Choice(layer, None)] if layer in kept else choices_for(layer, *self._facts(layer), self.fitted)
+            [Choice(layer, None)]
+            if layer not in self._moments
+            else choices_for(layer, *self._facts(layer), self.fitted)
             for layer in self.layers
         ]
 
@@ -81,16 +81,24 @@ class Builder:
         )
 
     @cached_property
-    def _moments(self) -> dict[tuple[str, int], Moments]:
-        tensors = tuple(dict.fromkeys(each for layer in self.layers for each in _watched(layer)))
-        surveys = self.evaluator.executor.perform(
-            [ChannelMoments(self._subject, s, tensors) for s in self.evaluator.samples.search]
+    def _moments(self) -> dict[Layer, list[Moments]]:
+        """Of the tensors whose ranges a layer needs. Not for one that is to stay in float, or that no sample runs."""
+        free = [layer for layer in self.layers if not matching(layer.all_nodes, self.keep_float)]
+        tensors = tuple(
+            dict.fromkeys((name, layer.axis) for layer in free for names in _watched(layer) for name in names)
         )
-        return {(name, axis): Moments(*np.stack([s[f"{axis} {name}"] for s in surveys], 1)) for name, axis in tensors}
+        samples = (*self.evaluator.samples.search, *self.evaluator.samples.steps)
+        surveys = self.evaluator.executor.perform([ChannelMoments(self._subject, s, tensors) for s in samples])
+
+        def tables(names: Sequence[str], axis: int) -> list[np.ndarray]:
+            found = (survey.get(f"{axis} {name}") for survey in surveys for name in names)
+            return [table for table in found if table is not None and table[-1].all()]
+
+        seen = {layer: [tables(names, layer.axis) for names in _watched(layer)] for layer in free}
+        return {layer: [Moments(*np.stack(each, 1)) for each in own] for layer, own in seen.items() if all(own)}
 
     def _facts(self, layer: Layer) -> tuple[np.ndarray, list[Moments]]:
-        weights = np.hstack([matrix for matrix, _ in linear_maps(self.source.model.graph, layer)])
-        return weights, [self._moments[each] for each in _watched(layer)]
+        return np.hstack([matrix for matrix, _ in linear_maps(self.source.model.graph, layer)]), self._moments[layer]
 
     def _fit(self, choice: Choice) -> Fit:
         return fit_of(choice, *self._facts(choice.layer), self.fitted)
@@ -99,7 +107,7 @@ class Builder:
         return self.evaluator.catalog.add(pack(self._fit(choice)))
 
     def _channels(self, layer: Layer) -> int:
-        return self._moments[layer.input, layer.axis].lows.shape[1]
+        return self._moments[layer][0].lows.shape[1]
 
     def _can_spread(self, layer: Layer) -> bool:
         """Not a Conv whose kernel is larger than 1 by 1."""
@@ -119,6 +127,7 @@ class Builder:
                 self._spread_fits[choice] = own
 
 
-def _watched(layer: Layer) -> list[tuple[str, int]]:
-    """The tensors whose ranges a layer needs, each with the axis of its channels."""
-    return [(name, layer.axis) for name in (layer.input, *layer.outputs[: layer.conv])]
+def _watched(layer: Layer) -> list[list[str]]:
+    """A layer's input and a Conv's output, each with its name in all the layer's copies."""
+    inputs, outputs = [copy.input for copy in layer.copies], [copy.outputs[0] for copy in layer.copies]
+    return [inputs, outputs] if layer.conv else [inputs]

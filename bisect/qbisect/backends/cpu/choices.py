@@ -30,9 +30,7 @@ Choices = tuple[Choice, ...]  # one for each layer
 def choices_for(layer: Layer, weights: np.ndarray, moments: Sequence[Moments], smooth: bool) -> list[Choice]:
     """Those worth having, from the fastest to float. Each step buys less for its cost than the one before."""
     seen, choices = moments[0], [Choice(layer, None)]
-    if not (
-        all(each.counts.all() and np.isfinite(each.squares).all() for each in moments) and np.isfinite(weights).all()
-    ):
+    if not (all(np.isfinite(each.squares).all() for each in moments) and np.isfinite(weights).all()):
         return choices
     if layer.conv:
         choices.append(Choice(layer, Scheme(), conv_saving(seen, moments[1], weights), 1.0))

@@ -43,7 +43,7 @@ def _override(choice: Choice, fit: Fit) -> schema.Override:
             "scales": [],
             "zero_points": [],
         }
-    readers = [schema.Reader(node=name, input=0) for name in layer.nodes]
+    readers = [schema.Reader(node=name, input=0) for name in layer.all_nodes]
     return schema.Override(
         node=layer.nodes[0], tensor=layer.input, remedy=remedies[0], remedies=remedies, readers=readers, **qparams
     )

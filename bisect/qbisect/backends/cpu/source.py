@@ -14,12 +14,13 @@ from qbisect.model.pair import Pair, output_names, showing
 from qbisect_workers.graph.cpu_layers import Layer
 from qbisect_workers.graph.cpu_nodes import LEAST_OPSET, in_int8
 from qbisect_workers.graph.cpu_weights import Fit
+from qbisect_workers.graph.subgraphs import all_nodes
 
 
 class Source:
     def __init__(self, pair: Pair) -> None:
         self._pair, self.outputs = pair, output_names(pair.float_model)
-        self.compared = {node.name for node in pair.float_model.graph.node}
+        self.compared = {node.name for node in all_nodes(pair.float_model.graph)}
         model = load_model(pair.float_path)
         try:
             model = (
