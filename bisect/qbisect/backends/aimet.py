@@ -1,12 +1,11 @@
 """The encodings file of AIMET, which Qualcomm's QAIRT converter takes as --quantization_overrides."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from qbisect import schema
 from qbisect.backends import ort_file
-from qbisect.backends.ort import Ort
+from qbisect.backends.ort import AnyNpu
 from qbisect.errors import InputError
 from qbisect.model.recipe import FLOAT
 from qbisect.wording import tr
@@ -14,14 +13,11 @@ from qbisect.wording import tr
 WRITTEN = {*ort_file.EXPRESSED, "float"}
 
 
-class Aimet(Ort):
-    file, as_written = "encodings.json", True
+class Aimet(AnyNpu):
+    file = "encodings.json"
 
     def __init__(self, name: str) -> None:
         self.name = name
-
-    def first_settings(self, model: Path) -> dict[str, Any]:
-        return {"everywhere": True}
 
     def config(self, plan: schema.Prescription) -> str:
         """Every activation and weight tensor keeps its range, so that the plan is what was measured."""

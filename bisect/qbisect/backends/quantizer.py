@@ -35,12 +35,7 @@ def quantize(
 
     Weights are int8 with a scale for each channel. Activations get min-max ranges, which clip nothing that was seen.
     """
-    with _refusing():
-        old = opset_of(given) < CHANNELS_OPSET
-        onnx.save(onnx.version_converter.convert_version(given, CHANNELS_OPSET) if old else given, prepared)
-        quantization.quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
-    model = with_shapes(load_model(prepared))
-    onnx.save(model, prepared)
+    model = prepare(given, prepared)
     kept = nodes_matching(keep_float, given.graph, model.graph) | {node.name for node in length_nodes(model.graph)}
     settings = dict(backend.first_settings(prepared))
     top = {node.name for node in model.graph.node}
@@ -54,6 +49,17 @@ def quantize(
         model = onnx.load(quantized)
     name_sources(model, [fingerprint(given), fingerprint(load_model(prepared))])
     onnx.save(with_zero_points(model), quantized)
+
+
+def prepare(given: onnx.ModelProto, prepared: Path) -> onnx.ModelProto:
+    """Writes and returns the float model with its constants and BatchNorm folded."""
+    with _refusing():
+        old = opset_of(given) < CHANNELS_OPSET
+        onnx.save(onnx.version_converter.convert_version(given, CHANNELS_OPSET) if old else given, prepared)
+        quantization.quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
+    model = with_shapes(load_model(prepared))
+    onnx.save(model, prepared)
+    return model
 
 
 def _static(

@@ -57,7 +57,7 @@ def ops(model):
 @pytest.mark.parametrize(
     "scheme", [Scheme(*each) for each in product((False, True), (0.0, 0.5), (False, True))], ids=repr
 )
-def test_every_way_computes_the_float_layers(scheme):
+def test_every_scheme_computes_the_float_layers(scheme):
     net = Net(x=["rows", 33])
     gemm = net("Gemm", "x", normal(20, 33), normal(1, 20), transB=1, alpha=0.5, beta=3.0)
     model = net.model(gemm, net("MatMul", "x", normal(33, 7, seed=2)), opset=11)

@@ -8,10 +8,12 @@ SAVINGS = np.array([7, 6, 4, 2]) / 8
 
 
 def slowest(ratios, limit):
-    return Stopwatch(SAVINGS, limit, lambda index, _: Timing(1.0, (ratios[index],))).slowest(len(SAVINGS))
+    """The search takes a plan whose own time is within its line."""
+    watch = Stopwatch(SAVINGS, limit, lambda index, _: Timing(1.0, (ratios[index],)))
+    return max((index for index in range(len(SAVINGS)) if watch.ratio(index) <= watch.line(index)), default=None)
 
 
-def test_a_rung_whose_time_is_the_limit_is_left_in_every_run():
+def test_a_plan_whose_time_is_the_limit_is_left_in_every_run():
     ratios = 1 - 0.6 * SAVINGS
     runs = ratios + np.random.default_rng(0).normal(0, 0.012, (100, 4))
     assert 30 < sum(runs[:, 3] <= ratios[3]) < 70
@@ -28,5 +30,5 @@ def test_a_rung_whose_time_is_the_limit_is_left_in_every_run():
         pytest.param([0.855, 0.87, 0.9, 0.95], None, id="none"),
     ],
 )
-def test_a_rung_s_own_time_has_the_last_word(ratios, expected):
+def test_a_plans_own_time_has_the_last_word(ratios, expected):
     assert slowest(ratios, 0.85) == expected
