@@ -19,8 +19,7 @@ import numpy as np
 import qbisect
 import qbisect_workers
 from qbisect.job.progress import Progress
-from qbisect_workers.pool.protocol import Done, Request, Urgency
-from qbisect_workers.pool.protocol import Pool as Pool
+from qbisect_workers.pool.protocol import Done, Pool, Request, Urgency
 from qbisect_workers.runtimes.cpus import TIMING
 from qbisect_workers.runtimes.sessions import Arrays
 from qbisect_workers.runtimes.stopping import POLL_S, Stopped, stopped_when

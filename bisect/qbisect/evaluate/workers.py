@@ -19,7 +19,6 @@ from qbisect.evaluate.cluster_checks import check_head, join_refused
 from qbisect.job import log
 from qbisect.job.options import Job
 from qbisect.model.onnx_files import external_files
-from qbisect_workers.horizon.toolchain import Toolchain
 from qbisect_workers.pool.hosted import Order, cluster_pool, private_pool
 from qbisect_workers.pool.inline import InlinePool
 from qbisect_workers.pool.protocol import JoinError, Pool, PoolError, Workers
@@ -34,10 +33,8 @@ OBJECT_STORE_BYTES = 256 * 2**20
 
 
 @contextmanager
-def workers_for(job: Job, catalog: Catalog, toolchains: Sequence[ToolchainSpec] | None = None) -> Iterator[Pool]:
+def workers_for(job: Job, catalog: Catalog, toolchains: Sequence[ToolchainSpec] = ()) -> Iterator[Pool]:
     """The run's log is kept for as long as the workers are there."""
-    if toolchains is None:  # until pipeline.py passes them
-        toolchains = [Toolchain(job.toolchain_place)]
     try:
         with log.kept_in(job.output), threadpool_limits(1):  # BLAS adds in another order on more threads
             LOG.info("Python %s, onnxruntime %s, %s", platform.python_version(), onnxruntime.__version__, sys.platform)

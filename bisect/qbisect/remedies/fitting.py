@@ -3,6 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from qbisect.evaluate.fits import fit_layers
 from qbisect.model.layers import find_layers
 from qbisect.model.mixed import exact_values
 from qbisect.model.recipe import Recipe
@@ -10,14 +13,10 @@ from qbisect.model.revision import noting, revised
 from qbisect.remedies.protocol import Draft, Remedy, Stage, fit_samples
 from qbisect.wording import tr
 from qbisect_workers.fitting.layers import Step
-from qbisect_workers.graph.edits import Swap
-from qbisect_workers.tasks.fits import Fit
+from qbisect_workers.graph.edits import QuantParams, Swap
 
 REFIT, ROUNDING, BIAS = "refit", "rounding", "bias_correction"
 STEPS: Mapping[str, Step] = {REFIT: "refit", ROUNDING: "rounding", BIAS: "bias"}
-PASSES = 8  # a fit's worth in inferences for each sample, for the progress bar
-MOST_VALUES = 2**26  # of the largest layer's input and output on all samples, which one worker holds twice
-FEWEST_SAMPLES = 4
 LEFT_BY_A_FIT = 0.25  # of each weight's rounding error
 
 
@@ -43,21 +42,16 @@ class Fitting(Remedy):
 
     def apply(self, draft: Draft, recipe: Recipe) -> Draft:
         evaluator, quant, names = draft.evaluator, draft.quant, recipe.choices(self.name)[0].split(",")
-        layers = tuple(layer for layer in find_layers(quant) if layer.tensor_id not in recipe.bits)
-        if not layers:
+        every = list(find_layers(quant))
+        if not (layers := [layer for layer in every if layer.tensor_id not in recipe.bits]):
             return draft
         own = {name for layer in layers for name in (layer.weights, layer.bias)}
-        edits = tuple(
-            e for e in quant.edits(recipe) if not (isinstance(e, Swap) and quant.topology.origin(e.tensor) in own)
+        edits = [e for e in quant.edits(recipe) if not (isinstance(e, Swap) and quant.topology.origin(e.tensor) in own)]
+        steps, samples = [STEPS[name] for name in names], fit_samples(evaluator.samples)
+        found = fit_layers(
+            evaluator.executor, evaluator.catalog, evaluator.subject, edits, layers, steps, samples, every
         )
-        sizes = (sum(quant.topology.elements(name) or 1 for name in (layer.input, layer.output)) for layer in layers)
-        samples = fit_samples(evaluator.samples)[: max(MOST_VALUES // max(sizes), FEWEST_SAMPLES)]
-        task = Fit(evaluator.subject, samples, edits, layers, tuple(STEPS[name] for name in names))
-        (found,) = evaluator.executor.perform([task], PASSES * len(samples))
-        qparams_by_id = {
-            each.tensor_id: replace(each.qparams, scales=tuple(found.pop(each.output).tolist())) for each in layers
-        }
-        quant = revised(quant, found, qparams_by_id)
+        quant = revised(quant, found, {each.tensor_id: _with(each.qparams, *found.pop(each.output)) for each in layers})
         for name in names:
             quant = noting(quant, name, (each.tensor_id for each in layers if each.bias or name != BIAS))
         return draft.on(quant)
@@ -79,3 +73,7 @@ class Fitting(Remedy):
             ROUNDING: tr("The plan rounds these weights so that their errors cancel."),
             BIAS: tr("The plan shifts this layer's bias against its mean error."),
         }[name]
+
+
+def _with(qparams: QuantParams, scales: np.ndarray, zero_points: np.ndarray) -> QuantParams:
+    return replace(qparams, scales=tuple(scales.tolist()), zero_points=tuple(zero_points.astype(int).tolist()))

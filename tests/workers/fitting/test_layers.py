@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from models import Net
-from qbisect_workers.fitting.layers import Layer, Window, fit_layer
+from qbisect_workers.fitting.layers import Layer, Window, error_sums, fit_layer
+from qbisect_workers.fitting.rows import by_channel, patches
 from qbisect_workers.graph.edits import QuantParams
 from qbisect_workers.runtimes.sessions import OrtSession
 
@@ -37,8 +38,14 @@ class Case:
 
     def fit(self, steps, spoil=lambda x: x):
         xs = [self.sample() for _ in range(24)]
-        pairs = list(zip(map(spoil, xs), self.conv(self.weights, self.bias, xs), strict=True))
-        return fit_layer(self.layer, steps, self.weights, self.bias, pairs)
+        ys = self.conv(self.weights, self.bias, xs)
+        shape = (len(ys[0]), *ys[0].shape[2:])
+        rows = [patches(spoil(x), self.layer.window, (3, 2), shape, np.arange(np.prod(shape))) for x in xs]
+        parts = [
+            error_sums(self.layer, self.weights, self.bias, np.hstack(rows[at::4]), by_channel(np.vstack(ys[at::4]), 1))
+            for at in range(4)
+        ]
+        return fit_layer(self.layer, steps, self.weights, self.bias, parts)
 
     def noise(self, steps, spoil=lambda x: x):
         fitted, xs = self.fit(steps, spoil), [self.sample() for _ in range(16)]
@@ -76,3 +83,12 @@ def test_an_input_that_says_nothing_leaves_the_nearest_codes(value):
     case = Case()
     fitted, qparams = case.fit(["rounding", "refit"], lambda x: np.full_like(x, value)), case.layer.qparams
     assert np.allclose(fitted.weights, qparams.decode(qparams.encode(case.weights)))
+
+
+def test_asymmetric_weights_reach_both_ends_of_each_outputs_grid():
+    case = Case()
+    qparams = replace(case.layer.qparams, zero_points=(3,) * 8)
+    case.layer = replace(case.layer, qparams=qparams, limits=qparams.codes)
+    fitted = case.fit(["bias", "rounding", "refit"], lambda x: 0.8 * x)
+    codes = fitted.qparams.encode(fitted.weights).reshape(8, -1)
+    assert (codes.min(axis=1) == -128).all() and (codes.max(axis=1) == 127).all()

@@ -2,26 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import Literal
 
 import numpy as np
 
-from qbisect_workers.fitting.solve import Rows, corrected, gram, refitted, spread_rounding
+from qbisect_workers.fitting.rows import Window as Window
+from qbisect_workers.fitting.solve import Errors, gptq, refit
+from qbisect_workers.fitting.sums import Sums
 from qbisect_workers.graph.edits import QuantParams
 
 Step = Literal["bias", "rounding", "refit"]
-MOST_ROWS, MOST_VALUES = 2**14, 2**23  # of a layer's input, over all samples
-MOST_INPUTS = 4608  # for each output; beyond that the Gram matrix takes too long to invert
-
-
-@dataclass(frozen=True)
-class Window:
-    """Which inputs each output of a Conv sees. There is one entry for each axis after the channels."""
-
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    pads: tuple[int, ...]  # before the first value
-    groups: int
+MOST_INPUTS = 4608  # for each output; beyond that the Gram matrix takes too long to factor
 
 
 @dataclass(frozen=True)
@@ -49,42 +42,57 @@ class Fitted:
         return {layer.weights: self.weights} | ({layer.bias: self.bias} if layer.bias and self.bias is not None else {})
 
 
+def as_matrix(layer: Layer, weights: np.ndarray) -> np.ndarray:
+    """(groups, outputs, inputs)."""
+    stored, groups = weights if layer.outputs_first else weights.T, layer.window.groups if layer.window else 1
+    return stored.reshape(groups, len(stored) // groups, -1)
+
+
+def error_sums(layer: Layer, weights: np.ndarray, bias: np.ndarray | None, x: np.ndarray, y: np.ndarray) -> Sums:
+    """From the quantized input and the float output, each as (columns, rows)."""
+    matrix = as_matrix(layer, weights)
+    x, y = (each.reshape(len(matrix), -1, each.shape[1]) for each in (x, y))
+    inputs, outputs = x.shape[1] if x.shape[1] <= MOST_INPUTS else 0, y.shape[1]
+    rows = np.empty((len(x), inputs + 2 * outputs, x.shape[2]), np.float32)
+    rows[:, :inputs], errors, active = x[:, :inputs], rows[:, inputs:-outputs], rows[:, -outputs:]
+    given = matrix @ x
+    given += 0 if bias is None else bias.reshape(len(matrix), -1, 1)
+    useful, wanted = given.clip(*layer.useful), y.clip(*layer.useful)
+    np.subtract(wanted, useful, out=errors)
+    active[:] = (useful == given) | (wanted == y)
+    return Sums.of(rows, inputs)
+
+
 def fit_layer(
-    layer: Layer,
-    steps: Sequence[Step],
-    weights: np.ndarray,
-    bias: np.ndarray | None,
-    pairs: Sequence[tuple[np.ndarray, np.ndarray]],
+    layer: Layer, steps: Sequence[Step], weights: np.ndarray, bias: np.ndarray | None, parts: Sequence[Sums]
 ) -> Fitted:
-    """`pairs` has the quantized input and the float output of each sample."""
-    stored = weights if layer.outputs_first else weights.T
-    groups = layer.window.groups if layer.window else 1
-    matrix = stored.reshape(groups, len(stored) // groups, -1).astype(float)
-    rows = _rows(layer, stored.shape, pairs)
-    if not (rows.x.size and np.isfinite(rows.x).all() and np.isfinite(rows.y).all()):
+    """`parts` are the `error_sums` of some samples each. A refit is checked on the last."""
+    stored, given = weights if layer.outputs_first else weights.T, as_matrix(layer, weights).astype(float)
+    sums = reduce(add, parts) if parts else None
+    if not (sums and np.isfinite(sums.means).all() and np.isfinite(sums.values).all()):
         return Fitted(layer.qparams.decode(layer.qparams.encode(weights)), layer.qparams, bias)
-    level = np.zeros(matrix.shape[:2]) if bias is None else bias.reshape(matrix.shape[:2]).astype(float)
     # A bias that may move takes care of the means, so the weights need not.
     moves_bias = bias is not None and "bias" in steps
-    means = rows.x.mean(axis=1, keepdims=True) * moves_bias
-    rows, level = replace(rows, x=rows.x - means), level + (matrix * means).sum(axis=2)
-    products = gram(rows.x) if matrix.shape[2] <= MOST_INPUTS and {*steps} - {"bias"} else None
-    if products is not None and "refit" in steps:
-        matrix = refitted(rows, matrix, corrected(rows, matrix, level) if moves_bias else level, products)
+    centre = sums.mean[:, : sums.inputs] if moves_bias else np.zeros((len(given), sums.inputs))
+    errors, matrix = Errors.of(sums, centre), given
+    if sums.inputs and "refit" in steps and len(parts) > 1:
+        shift = errors.shift() if moves_bias else np.zeros(given.shape[:2])
+        matrix = given + refit(errors, Errors.of(parts[-1], centre), shift)
     qparams = rescaled_qparams(layer, stored, matrix) if layer.may_rescale else layer.qparams
-    scales, zeros = (np.broadcast_to(each, len(stored)).reshape(groups, -1, 1) for each in qparams.parameters())
+    scales, zeros = (np.broadcast_to(each, len(stored)).reshape(len(given), -1, 1) for each in qparams.parameters())
     low, high = (np.broadcast_to(limit - zeros.astype(int), matrix.shape).astype(float) for limit in layer.limits)
     exact = matrix / np.where(scales > 0, scales, np.inf)
     codes = np.clip(np.round(exact), low, high)
-    if products is not None and "rounding" in steps:
-        # A quantizer finds the scale from each output's largest weight, so that one keeps its nearest code.
-        kept = np.arange(matrix.shape[2]) == np.abs(exact).argmax(axis=2, keepdims=True)
-        codes = spread_rounding(
-            exact, products, rows.x.shape[1], np.where(kept, codes, low), np.where(kept, codes, high)
-        )
+    if sums.inputs and "rounding" in steps:
+        # A quantizer finds the scale from each output's extreme weights, so those keep their nearest codes.
+        extremes = (exact, -exact) if _spans_each_output(qparams) else (np.abs(exact),)
+        kept = np.any([np.arange(exact.shape[2]) == each.argmax(axis=2, keepdims=True) for each in extremes], axis=0)
+        codes = gptq(exact, errors.gram, sums.count, np.where(kept, codes, low), np.where(kept, codes, high))
     matrix = codes * scales
     if bias is not None and moves_bias:
-        bias = (corrected(rows, matrix, level) - (matrix * means).sum(axis=2)).reshape(bias.shape).astype(np.float32)
+        change = (matrix - given)[:, :, : sums.inputs]
+        shift = errors.shift(change) - (change * centre[:, None]).sum(axis=2)
+        bias = (bias + shift.reshape(bias.shape)).astype(np.float32)
     fitted = matrix.reshape(stored.shape).astype(np.float32)
     return Fitted(fitted if layer.outputs_first else fitted.T, qparams, bias)
 
@@ -92,6 +100,12 @@ def fit_layer(
 def rescaled_qparams(layer: Layer, before: np.ndarray, after: np.ndarray) -> QuantParams:
     """The grid that new weights fill as far as the old ones filled theirs. Both have their outputs first."""
     qparams = layer.qparams
+    if _spans_each_output(qparams):
+        rows, (first, last) = after.reshape(len(qparams.scales), -1).astype(float), qparams.codes
+        low, high = rows.min(axis=1, initial=0), rows.max(axis=1, initial=0)
+        scales = np.where(high > low, (high - low) / (last - first), qparams.scales).astype(np.float32)
+        zero_points = (first + np.round(-low / scales)).astype(int)
+        return replace(qparams, scales=tuple(scales.tolist()), zero_points=tuple(zero_points.tolist()))
     low, high = (np.maximum(np.abs(limit - np.array(qparams.zero_points)), 1) for limit in layer.limits)
 
     def reach(weights: np.ndarray) -> np.ndarray:
@@ -103,34 +117,6 @@ def rescaled_qparams(layer: Layer, before: np.ndarray, after: np.ndarray) -> Qua
     return replace(qparams, scales=tuple(np.where(new > 0, scales, qparams.scales).astype(np.float32).tolist()))
 
 
-def _rows(layer: Layer, shape: Sequence[int], pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Rows:
-    """Some places of each sample, with the samples in order."""
-    window, random, xs, ys = layer.window, np.random.default_rng(0), [], []
-    groups = window.groups if window else 1
-    most = max(min(MOST_ROWS, MOST_VALUES // (groups * int(np.prod(shape[1:])))) // len(pairs), 1)
-    for x, y in pairs:
-        count = y.size // shape[0]
-        places = np.sort(random.choice(count, most, replace=False)) if count > most else np.arange(count)
-        if window:
-            batch, *at = np.unravel_index(places, (len(y), *y.shape[2:]))
-            xs.append(_patches(x, window, shape[2:], batch, at))
-            ys.append(np.moveaxis(y, 1, -1)[(batch, *at)])
-        else:
-            xs.append(x.reshape(count, shape[1])[places])
-            ys.append(y.reshape(count, shape[0])[places])
-    x, y = (np.concatenate(each) for each in (xs, ys))
-    x, y = (np.ascontiguousarray(each.reshape(len(each), groups, -1).swapaxes(0, 1)) for each in (x, y))
-    return Rows(x, y, layer.useful)
-
-
-def _patches(
-    x: np.ndarray, window: Window, kernel: Sequence[int], batch: np.ndarray, at: Sequence[np.ndarray]
-) -> np.ndarray:
-    """(places, channels, taps), with zeros for the padding."""
-    taps = np.indices(kernel).reshape(len(kernel), 1, -1)
-    geometry = zip(at, taps, window.strides, window.dilations, window.pads, strict=True)
-    sources = [place[:, None] * stride + tap * dilation - pad for place, tap, stride, dilation, pad in geometry]
-    nearest = [np.clip(source, 0, size - 1) for source, size in zip(sources, x.shape[2:], strict=True)]
-    inside = np.all(np.equal(sources, nearest), axis=0)
-    channels_last = np.ascontiguousarray(np.moveaxis(x, 1, -1))
-    return (channels_last[(batch[:, None], *nearest)] * inside[:, :, None]).swapaxes(1, 2)
+def _spans_each_output(qparams: QuantParams) -> bool:
+    """An asymmetric grid, from each output's lowest weight to its highest."""
+    return len(qparams.scales) > 1 and qparams.signed and any(qparams.zero_points)

@@ -18,7 +18,6 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from qbisect_workers.pool.actor import Place, QbisectWorker, node_kinds
-from qbisect_workers.pool.actor import session_folder as session_folder
 from qbisect_workers.pool.protocol import Done, Kinds, Packed, Pool, PoolError, Request, Urgency, Workers
 from qbisect_workers.pool.schedule import Schedule, WorkerSlot
 from qbisect_workers.runtimes.stopping import POLL_S, Stopped

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from qbisect_workers.horizon.toolchain import Toolchain
 from qbisect_workers.pool.protocol import Blobs, Done, Pool, Request, disk_full
 from qbisect_workers.runtimes.cpus import kinds_with
 from qbisect_workers.runtimes.stopping import Stopped
@@ -16,10 +15,8 @@ from qbisect_workers.tasks.worker import Task, Worker
 
 class InlinePool(Pool):
     def __init__(
-        self, catalog: Blobs, blob_cache: Path, cache_bytes: int, toolchains: Sequence[ToolchainSpec] = (), *old: bool
+        self, catalog: Blobs, blob_cache: Path, cache_bytes: int, toolchains: Sequence[ToolchainSpec] = ()
     ) -> None:
-        if old:  # until tests/support/jobs.py passes toolchains
-            toolchains = [Toolchain(str(toolchains))] if toolchains else []
         self.size, self.kinds = 1, kinds_with(toolchain.resource for toolchain in toolchains if toolchain.is_here())
         self.catalog, self.worker = catalog, Worker(blob_cache, cache_bytes, toolchains)
         self._delivered: set[str] = set()

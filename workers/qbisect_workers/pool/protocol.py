@@ -104,11 +104,6 @@ class Pool(ABC):
         """Whether some worker has the toolchain of this name."""
         return resource in self.kinds
 
-    @property
-    def has_toolchain(self) -> bool:
-        """Until backends/horizon/backend.py asks `offers`."""
-        return len(self.kinds) > 2
-
     def run(self, tasks: Sequence[Any]) -> Iterator[Done]:
         """Without a cache. Results come in the order in which they finish."""
         requests = [Request(task) for task in tasks]

@@ -43,6 +43,12 @@ class Budgeted(Generic[T]):
                 self.used += taken
             return self._entries[key][0]
 
+    def pop(self, key: Hashable) -> T | None:
+        with self._lock:
+            value, size = self._entries.pop(key, (None, 0))
+            self.used -= size
+            return value
+
     def make_room(self, size: int) -> None:
         with self._lock:
             while self._entries and self.used + size > self._budget:

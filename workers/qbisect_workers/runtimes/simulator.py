@@ -39,7 +39,7 @@ class Simulator:
             min(SESSIONS_IN_MODELS * size, SESSIONS_IN_LARGE_MODELS * size + SPARE_BYTES)
         )
         self._outputs = [value.name for value in model.graph.output]
-        self._static = all(None not in (shape_of(value) or [None]) for value in fed_inputs(model.graph))
+        self.is_static = all(None not in (shape_of(value) or [None]) for value in fed_inputs(model.graph))
         self._homes = defaultdict(list)  # a shared constant is computed in several segments
         for index, segment in enumerate(self.segments):
             for tensor in segment.tensors:
@@ -86,7 +86,7 @@ class Simulator:
         segment = self.segments[index]
         names = [*segment.inputs, *(edit.feed for edit in edits if isinstance(edit, Offset))]
         # Known sizes make a faster session; open ones let it serve samples that differ in size.
-        shapes = {name: tensors[name].shape if self._static else self._declared_shape(name) for name in names}
+        shapes = {name: tensors[name].shape if self.is_static else self._declared_shape(name) for name in names}
 
         def build() -> OrtSession:
             model = onnx.ModelProto()

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from qbisect_workers.fitting.solve import spread_rounding
+from qbisect_workers.fitting.solve import gptq
 from qbisect_workers.graph.cpu_layers import Layer, linear_maps
 from qbisect_workers.graph.cpu_nodes import as_edits
 from qbisect_workers.graph.cpu_weights import with_weights
@@ -87,7 +87,7 @@ class Gptq:
 def _spread(products: np.ndarray, rows: int, steps: np.ndarray) -> np.ndarray:
     exact = steps.T[None].astype(float)
     limit = np.broadcast_to(127.0, exact.shape)
-    return spread_rounding(exact, products[None].astype(float), rows, -limit, limit)[0].T
+    return gptq(exact, products[None].astype(float), rows, -limit, limit)[0].T
 
 
 def _rows(values: np.ndarray, axis: int) -> np.ndarray:

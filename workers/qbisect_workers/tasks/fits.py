@@ -1,12 +1,9 @@
-"""The tasks of the remedies that change weights: surveys of the float tensors, and the fit itself."""
+"""Surveys of the float tensors, for the remedies that change weights and ranges."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from qbisect_workers.fitting.layers import Layer, Step
-from qbisect_workers.fitting.walk import fit_model
-from qbisect_workers.graph.edits import Edit
 from qbisect_workers.runtimes.sessions import Arrays
 from qbisect_workers.tasks.worker import Subject, Worker
 
@@ -58,20 +55,3 @@ class Histograms(OnSamples):
         middles[[0, SIGNED_BINS]] = 0
         seen = {name: (each > 0) & np.isfinite(middles) for name, each in counts.items()}
         return {name: np.stack([middles[where], counts[name][where]]) for name, where in seen.items()}
-
-
-@dataclass(frozen=True)
-class Fit(OnSamples):
-    """New weights and biases by their initializers' names, and under each layer's output the weights' scales."""
-
-    edits: tuple[Edit, ...]
-    layers: tuple[Layer, ...]
-    steps: tuple[Step, ...]
-
-    def run(self, worker: Worker) -> Arrays:
-        extractor, swaps = worker.simulator(self.subject).extractor, worker.swaps(self.subject)
-        samples = [worker.arrays(sample) for sample in self.samples]
-        found: Arrays = {}
-        for layer, fitted in fit_model(extractor, self.edits, swaps, self.layers, self.steps, samples):
-            found |= fitted.constants(layer) | {layer.output: np.array(fitted.qparams.scales)}
-        return found

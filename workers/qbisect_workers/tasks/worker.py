@@ -60,6 +60,7 @@ class Identify:
 class Worker:
     def __init__(self, blob_cache: Path, cache_bytes: int, toolchains: Sequence[ToolchainSpec] = ()) -> None:
         self.blob_cache = BlobCache(blob_cache)
+        self.cache_bytes = cache_bytes
         self.toolchains = {toolchain.resource: toolchain for toolchain in toolchains}
         self._state: dict[Hashable, Any] = {}
         self._simulators = Budgeted[Simulator](2)
