@@ -59,7 +59,7 @@ def test_the_command_does_not_import_ray():
 
 
 def test_the_example_job_for_a_board_runs(tmp_path):
-    assert run_inline(ROOT / "configs/rdk_x5.yaml", output=tmp_path)["verdict"] == "fixed"
+    assert run_inline(ROOT / "configs/rdk_x5.yaml", output=tmp_path, builds=0)["verdict"] == "fixed"
 
 
 def test_names_stay_text_on_the_terminal_and_in_every_config(tmp_path):

@@ -25,7 +25,7 @@ def test_the_first_command_of_the_readme_runs_as_written(tmp_path):
     line = next(line for line in (ROOT / "README.md").read_text().splitlines() if " qbisect run " in line)
     done = qbisect(*shlex.split(line.partition(" qbisect ")[2]), "-o", tmp_path, "--workers", 1, cwd=ROOT)
     assert done.returncode == 0, done.stderr
-    assert result_in(tmp_path)["verdict"] == "fixed"
+    assert result_in(tmp_path)["ship"] == "yes"
     assert {"int8.onnx", "mixed.onnx"} <= set(result_in(tmp_path)["files"])
 
 
