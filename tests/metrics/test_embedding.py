@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from qbisect.metrics.embedding import Embedding
+from qbisect.metrics.drop.vectors import unit
+from qbisect.metrics.embedding import NEIGHBOURS, Embedding
 from qbisect.metrics.parts import Part
 from qbisect.metrics.scoring import Scorer
 
@@ -31,3 +32,12 @@ def test_a_small_item_of_a_batch_counts_as_much_as_a_large_one():
     reference = np.random.default_rng(0).normal(size=(32, 4, 64)) * np.array([1, 1, 1, 1e-3])[:, None]
     score, cosine = scores(reference, reference * np.array([1, 1, 1, -1])[:, None])
     assert score == pytest.approx(cosine) == 0.5
+
+
+def test_neighbours_are_sought_among_a_bounded_number_of_samples():
+    """The last sample loses its twin, the first. That lies in another block, so it was never its neighbour."""
+    expected = unit(np.random.default_rng(0).normal(size=(3 * NEIGHBOURS, 64)))
+    expected[-1] = expected[0]
+    got = np.vstack([-expected[:1], expected[1:]])
+    kept = Embedding().collate(np.column_stack([np.ones(len(got)), expected, got]))[:, 1]
+    assert not kept[0] and kept[NEIGHBOURS:].all()

@@ -24,7 +24,6 @@ def scored(name, reference, output, **known):
     if isinstance(metric, Agreement):
         metric, _ = metric.fitted(Examples([[reference]], **known))
     scorer = Scorer(metric, find_parts(["out"], [survey], set()))
-    scorer.metric.check([reference])
     return scorer.metric.score(scorer.rows(scorer.row([reference], [output])[None]))
 
 
@@ -99,6 +98,16 @@ def test_detections_are_matched_by_class_and_overlap_after_nms(layout):
     assert scored("detections", reference, output(cat)) == pytest.approx(2 / 3)
     assert scored("detections", reference, output(cat, [150, 50, 20, 20, 0.8, 0])) == 0.5
     assert scored("detections", reference, output(cat, [165, 50, 20, 20, 0, 0.8])) == 0.5
+
+
+def test_map_takes_the_float_models_confident_boxes_as_the_truth():
+    reference = np.zeros((1, 6, 20))
+    reference[0, :, :2] = np.transpose([[50, 50, 20, 20, 0.9, 0], [150, 50, 20, 20, 0, 0.8]])
+    moved, faint = reference.copy(), reference * np.array([1, 1, 1, 1, 0.1, 0.1])[:, None]
+    moved[0, 0, 0] += 3  # an IoU of 0.74, which passes 5 of the 10 levels
+    assert scored("map", reference, faint) == pytest.approx(1) and scored("map", reference, moved) == pytest.approx(
+        0.75
+    )
 
 
 def test_the_users_own_metric_sets_the_goal_and_an_edit_to_it_counts(tmp_path, monkeypatch):

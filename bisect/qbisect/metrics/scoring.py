@@ -40,17 +40,9 @@ class Metric:
         """What the outputs are read as: classifier, detector, segmenter, ctc, embedding, decoder, or else signal."""
         return self.reading.task
 
-    @property
-    def enough(self) -> float | None:
-        """The score at which a plan needs no more."""
-        return self.healthy
-
     def fitted(self, examples: Examples) -> tuple["Metric", list[str]]:
         """The metric for outputs like these, and notes on how it reads them. Raises InputError if it cannot."""
         return self, []
-
-    def check(self, reference: Outputs) -> None:
-        """Needless: `fitted` checks."""
 
     def check_rows(self, rows: Rows) -> None:
         """Raise InputError if these samples give the metric nothing to compare."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qbisect.metrics.drop.protocol import HEALTHY_DB
 from qbisect.metrics.scoring import Metric, Rows, decibels
 from qbisect_workers.tasks.probes import Outputs
 
@@ -14,7 +13,7 @@ BROKEN_DB = 10.0  # the noise has a third of the signal's amplitude
 class Auto(Metric):
     """The SQNR of the worst part of the outputs, for what is useful in it."""
 
-    name, unit, broken, enough = "auto", "dB", BROKEN_DB, HEALTHY_DB
+    name, unit, broken = "auto", "dB", BROKEN_DB
     useful_only = True
 
     def scores(self, rows: Rows) -> np.ndarray:
@@ -24,7 +23,7 @@ class Auto(Metric):
 class Sqnr(Metric):
     """Signal over noise, with the power of each pooled over outputs and samples."""
 
-    name, unit, broken, enough = "sqnr", "dB", BROKEN_DB, HEALTHY_DB
+    name, unit, broken = "sqnr", "dB", BROKEN_DB
 
     def scores(self, rows: Rows) -> np.ndarray:
         return decibels(rows.signal.sum(axis=1), rows.noise.sum(axis=1))

@@ -56,17 +56,16 @@ class Classes(Estimator):
         if self.probabilities:
             noisy = np.where(noisy > 0, noisy, np.minimum(logits, STEP))
         errors = self.logits(noisy) - (logits := self.logits(logits))
-        rivalling = self.rivalling(logits[:, :-1], classes[:, :-1])
 
-        variance, rivals = _variance(errors[:, :-1], _nearness(rivalling))
+        variance, rivals = _variance(errors[:, :-1], _nearness(self.rivalling(logits, classes)[:, :-1]))
         rivals *= self.counting(classes[:, :2]).max(axis=1)
         # Near ties have only so much to lose. This is within a few percent of the integral over their leads.
         noise = rivals @ (variance / (1 + variance / NEAR))
 
         # A class that comes from far behind is counted where it is seen. One that nearly wins counts a little.
         leads, weights = logits[:, :1] - logits, self.counting(classes)
-        moved = self._only_moved(classes[:, :1], classes[:, -1:], classes[:, :1], classes[:, -1:])
-        counts = (leads > NEAR) & np.hstack([np.isfinite(rivalling), ~moved])
+        counts = (leads > NEAR) & ~self._only_moved(classes, classes[:, -1:])
+        counts[:, :-1] &= classes[:, :1] == classes[:, -1:]
         reach = np.clip((errors - errors[:, :1]) / np.maximum(leads, NEAR), 0, 2) ** SHARPNESS
         lost = counts * reach / (1 + reach) * -np.expm1(-leads) * np.maximum(weights, weights[:, :1])
         clear = softmax(logits[:, :-1])[:, 0] @ lost.max(axis=1) / self.right
@@ -100,22 +99,20 @@ class Classes(Estimator):
 
     def rivalling(self, logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
         """Without the classes that could win and change nothing."""
-        harmless = self._only_moved(classes[:, :1], classes, classes[:, :1], classes[:, :2]) & (
-            classes != classes[:, :1]
-        )
+        harmless = self._only_moved(classes, classes[:, :2]) & (classes != classes[:, :1])
         return np.where(harmless, -np.inf, logits)
 
-    def _only_moved(self, old: np.ndarray, new: np.ndarray, had: np.ndarray, kept: np.ndarray) -> np.ndarray:
-        """In CTC the text stays if the next frame or the last one had the new token, and keeps the old one."""
+    def _only_moved(self, classes: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """In CTC a class may replace the winner, if a frame beside it had that class, and one has kept the winner."""
         if self.task != "ctc":
-            return np.zeros(new.shape, bool)
+            return np.zeros(classes.shape, bool)
 
         def is_beside(tokens: np.ndarray, frames: np.ndarray) -> np.ndarray:
             padded = np.pad(frames, ((1, 1), (0, 0)), constant_values=-1)
             around = np.hstack([padded[:-2], padded[2:]])
             return (tokens[:, :, None] == around[:, None]).any(axis=2) | (tokens == self.weights[0][0])
 
-        return is_beside(old, kept) & is_beside(new, had)
+        return is_beside(classes[:, :1], kept) & is_beside(classes, classes[:, :1])
 
 
 def of_classes(examples: Examples, index: int, axis: int | None, task: str) -> Classes:

@@ -138,7 +138,7 @@ def _channels(index: int, name: str, arrays: Sequence[np.ndarray], axis: int | N
         variances[alike] = np.maximum(variances[alike], variances[scores | alike].max(initial=0))
 
     # A depth or a size is judged by its ratio. Values of both signs pass through 0, so some are small by chance.
-    smallest = np.where(values.min(axis=1) > 0, tenth, np.where(three_quarters > DECADE * quarter, median, 0))
+    smallest = np.where(values.min(axis=1) > 0, tenth, np.where(three_quarters > DECADE * quarter, quarter, 0))
     smallest[scores | empty | (quarter == 0)] = 0
     return Channels(index, name, axis, rounded(variances), rounded(smallest))
 
