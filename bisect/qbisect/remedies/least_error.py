@@ -1,18 +1,20 @@
 """For each activation, the range with the least error: rounding and clipping together, where the values matter."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from qbisect.evaluate.evaluator import Evaluator
-from qbisect.model.layers import find_layers, may_rescale
+from qbisect.model.graphs import attributes
+from qbisect.model.layers import may_rescale
 from qbisect.model.quant_model import Quantizer, QuantizerGroup, QuantModel
 from qbisect.model.recipe import WIDE, Recipe, Span
 from qbisect.model.revision import noting, revised
 from qbisect.model.useful import ALL, possible_range, useful_ranges
-from qbisect.remedies.protocol import Draft, Remedy, Stage
+from qbisect.remedies.protocol import Draft, Remedy, Stage, fit_samples
 from qbisect.wording import tr
 from qbisect_workers.graph.edits import QuantParams
 from qbisect_workers.runtimes.cache import cached_property
@@ -24,7 +26,13 @@ LADDER, RUNGS = 2**0.125, 48
 HEADROOM = 2.5  # for values that the samples did not show, where there are steps to spare or such values are likely
 SAME_RANGE = 1.5  # groups that moving ops join get one range if theirs are this close: it saves a rounding
 
-
+Function = Callable[[np.ndarray], np.ndarray]
+FUNCTIONS: Mapping[str, Callable[..., np.ndarray]] = {
+    "Exp": lambda x: np.exp(np.minimum(x, 80)),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: np.clip(alpha * x + beta, 0, 1),
+    "Sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "Tanh": np.tanh,
+}
 CAUTIONS = ("1", "4", "16", "256")  # how many times clipping counts
 KEEP = "keep"  # the ranges that the model has, unless its values were rescaled
 
@@ -66,9 +74,10 @@ class Ranges:
         quant, spans = self.evaluator.quant, {}
         for quantizer in self._quantizers:
             values, counts = self._histograms[quantizer.tensor_id]
+            effect = _function_behind(quant, quantizer.tensor_id)
             roomy = quantizer.qparams.bits >= WIDE or self._is_barely_seen(quantizer)
             spans[quantizer.tensor_id] = (
-                self.wide[quantizer.tensor_id] if roomy else _best(quantizer.qparams, values, counts, caution)
+                self.wide[quantizer.tensor_id] if roomy else _best(quantizer.qparams, values, counts, caution, effect)
             )
         qparams_by_id: dict[str, QuantParams] = {}
         for group in quant.groups:
@@ -83,7 +92,7 @@ class Ranges:
 
     @cached_property
     def wide(self) -> dict[str, Span]:
-        """The range in 16 bits of each activation, and of each layer's output that is not quantized."""
+        """The range in 16 bits of each activation."""
         spans = {}
         for name, (values, _) in self._histograms.items():
             if values.any():
@@ -106,13 +115,6 @@ class Ranges:
         return [
             q for q in free if quant.topology.origin(q.tensor_id, moving) in quant.topology.producers
         ] * may_rescale(quant)
-
-    @cached_property
-    def _unquantized(self) -> list[str]:
-        quant = self.evaluator.quant
-        outputs = (layer.output for layer in find_layers(quant))
-        readers = {name: quant.topology.users(name, ("Relu", "Clip")) for name in outputs}
-        return [name for name, users in readers.items() if not any(n.output[0] in quant.by_id for n, _ in users)]
 
     @cached_property
     def _useful(self) -> dict[str, Span]:
@@ -155,8 +157,8 @@ class Ranges:
     @cached_property
     def _histograms(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Values beyond the useful range are moved to its ends."""
-        evaluator, samples = self.evaluator, self.evaluator.samples.search
-        tensor_ids = (*(quantizer.tensor_id for quantizer in self._candidates), *self._unquantized)
+        evaluator, samples = self.evaluator, fit_samples(self.evaluator.samples)
+        tensor_ids = tuple(quantizer.tensor_id for quantizer in self._candidates)
         shares = (samples[first : first + SAMPLES_IN_A_TASK] for first in range(0, len(samples), SAMPLES_IN_A_TASK))
         found = evaluator.executor.perform(
             [Histograms(evaluator.subject, some, tensor_ids) for some in shares], SAMPLES_IN_A_TASK
@@ -169,20 +171,36 @@ class Ranges:
         return histograms
 
 
-def _best(qparams: QuantParams, values: np.ndarray, counts: np.ndarray, caution: float) -> Span:
-    def side(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _function_behind(quant: QuantModel, tensor_id: str) -> Function:
+    """The activation function that alone reads a tensor, or else the identity. Errors count as they come out of it."""
+    topology, readers = quant.topology, quant.topology.readers[tensor_id]
+    gates = [node for node in readers if node.op_type in FUNCTIONS]
+    if len(gates) == 1:
+        gate = partial(FUNCTIONS[gates[0].op_type], **attributes(gates[0]))
+        others = [(node.op_type, {*node.input}) for node in readers if node is not gates[0]]
+        if not others:
+            return gate
+        if others == [("Mul", {tensor_id, gates[0].output[0]})] and len(topology.readers[gates[0].output[0]]) == 1:
+            return lambda x: x * gate(x)
+    return lambda x: x
+
+
+def _best(qparams: QuantParams, values: np.ndarray, counts: np.ndarray, caution: float, effect: Function) -> Span:
+    def side(sign: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the range may end, and the error of clipping there."""
-        if (top := values.max()) <= 0:
+        if (top := (sign * values).max()) <= 0:
             return np.zeros(1), np.zeros(1)
         ends = np.minimum(LADDER ** (np.ceil(np.log(top) / np.log(LADDER)) - np.arange(RUNGS)), top)
-        return ends, caution * np.square(np.maximum(values - ends[:, None], 0)) @ counts
+        clipped = sign * np.minimum(sign * values, ends[:, None])
+        return ends, caution * np.square(effect(values) - effect(clipped)) @ counts
 
-    rounded = counts[values != 0].sum() / 12 / (2**qparams.bits - 1) ** 2
+    slopes = (effect(values + 1e-3) - effect(values - 1e-3)) / 2e-3
+    rounded = (counts * slopes**2)[values != 0].sum() / 12 / (2**qparams.bits - 1) ** 2
     if qparams.symmetric:
-        ends, clipped = side(np.abs(values))
+        ends, clipped = side(np.sign(values))
         end = ends[np.argmin(clipped + rounded * (2 * ends) ** 2)]
         return -end, end
-    (lows, below), (highs, above) = side(-values), side(values)
+    (lows, below), (highs, above) = side(-1), side(1)
     errors = below[:, None] + above + rounded * (lows[:, None] + highs) ** 2
     low, high = np.unravel_index(errors.argmin(), errors.shape)
     return -lows[low], highs[high]

@@ -35,8 +35,7 @@ def test_an_op_computes_what_the_vendors_runtime_does(outputs, name):
 
 def test_each_op_that_is_spelled_out_is_in_a_fixture():
     models = [OPS, *map(onnx.load, FIXTURES.glob("*/model_output/*_calibrated_model.onnx"))]
-    found = {node.op_type for model in models for node in model.graph.node if node.domain == DOMAIN}
-    assert {*SPELLINGS} - found == {"HzDequantize", "HzLut", "HzQuantize"}  # test_rewrites.py has those
+    assert {node.op_type for model in models for node in model.graph.node if node.domain == DOMAIN} >= {*SPELLINGS}
 
 
 @pytest.mark.parametrize("name", ["warp", "caffe"])

@@ -7,7 +7,7 @@ get the same float inputs, rounded to the anchors' grids, so what differs in the
                    +-> calibrated unit (onnxruntime) -------+-> difference, the unit's offset
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,6 @@ import onnx
 
 from qbisect_workers.graph.edits import Edit, QuantParams, apply_edits
 from qbisect_workers.graph.subgraphs import Extractor, declare_inputs
-from qbisect_workers.horizon.vendor import VendorProcess, VendorSession
 from qbisect_workers.runtimes.sessions import Arrays, OrtSession, Session
 from qbisect_workers.runtimes.simulator import Simulator
 
@@ -52,11 +51,11 @@ class Units:
         simulator: Simulator,
         edits: Sequence[Edit],
         swaps: Mapping[str, np.ndarray],
-        process: VendorProcess,
+        open_session: Callable[[onnx.ModelProto], Session],
     ) -> None:
         self._anchors = {anchor.tensor: anchor for anchor in anchors}
         self._by_integer = {anchor.integer: anchor for anchor in anchors}
-        self._integer, self._simulator, self._process = Extractor(integer), simulator, process
+        self._integer, self._simulator, self._open = Extractor(integer), simulator, open_session
         self._integer.values |= {value.name: value for value in integer.graph.output}
         self._edits, self._swaps = edits, swaps
         self._sessions: dict[str, tuple[Session, Session]] = {}
@@ -86,7 +85,7 @@ class Units:
         model = self._integer.extract([anchor.integer], self._by_integer)
         for value in (*model.graph.input, *model.graph.output):
             value.CopyFrom(self._integer.values[value.name])
-        return VendorSession(self._process, model)
+        return self._open(model)
 
     def _calibrated_unit(self, anchor: Anchor, feeds: Arrays) -> Session:
         model = self._simulator.extractor.extract([anchor.tensor], self._anchors)

@@ -1,13 +1,14 @@
 """The tasks and probes that need the toolchain."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
 
 from qbisect_workers.graph.edits import Edit, Offset
 from qbisect_workers.horizon.integer import Anchor, Units
-from qbisect_workers.horizon.toolchain import RESOURCE, Toolchain
+from qbisect_workers.horizon.toolchain import BUILD_LOG, RESOURCE, Toolchain
 from qbisect_workers.horizon.vendor import VendorProcess, VendorSession
 from qbisect_workers.runtimes.sessions import Arrays, Session
 from qbisect_workers.tasks.probes import Outputs, Runner, Whole
@@ -18,6 +19,7 @@ from qbisect_workers.tasks.worker import Subject, Worker
 class Compile:
     files: tuple[tuple[str, str], ...]  # the place of each blob in the build's folder
     every_stage: bool = False
+    EFFORT = 600  # its worth in inferences, for the progress bar
     resource = RESOURCE
 
     @property
@@ -31,14 +33,19 @@ class Compile:
         return {name: np.frombuffer(content, np.uint8) for name, content in results.items()}
 
 
+def has_built(results: Arrays) -> bool:
+    return results.keys() != {BUILD_LOG}
+
+
 @dataclass(frozen=True)
 class IntegerModel(Whole):
     """A whole model on the vendor's runtime."""
 
+    nv12: tuple[str, ...] = ()  # those of its inputs
     resource = RESOURCE
 
     def open(self, worker: Worker, model: onnx.ModelProto) -> Session:
-        return VendorSession(_process(worker), model)
+        return VendorSession(_process(worker), model, self.nv12)
 
 
 @dataclass(frozen=True)
@@ -48,11 +55,13 @@ class Compiled:
     model: str
     anchors: tuple[Anchor, ...]
     edits: tuple[Edit, ...]
+    nv12: tuple[str, ...]
 
     def offsets(self, worker: Worker, subject: Subject, sample: str) -> Arrays:
         def extract() -> Units:
             simulator, swaps = worker.simulator(subject), worker.swaps(subject)
-            return Units(worker.model(self.model), self.anchors, simulator, self.edits, swaps, _process(worker))
+            open_session = partial(VendorSession, _process(worker), nv12=self.nv12)
+            return Units(worker.model(self.model), self.anchors, simulator, self.edits, swaps, open_session)
 
         key = (self.model, subject)
         return worker.activations(

@@ -8,8 +8,8 @@ from qbisect_workers.runtimes.toolchains import ExternalToolchain
 
 RESOURCE = "hb_mapper"
 BUILD_CONFIG, BUILD_LOG, BUILD_OUTPUT = "model.yaml", "build.log", "model_output"
-BUILD_RESULTS = ("*_calibrated_model.onnx", "*_quantized_model.onnx", "*_subgraph_*.json")
-OTHER_RESULTS = ("*_float_model.onnx", "*.bin")
+BUILD_RESULTS = ("*_calibrated_model.onnx", "*_quantized_model.onnx", "*_subgraph_*.json", "*.bin")
+OTHER_RESULTS = ("*_float_model.onnx",)
 
 
 class Toolchain(ExternalToolchain):

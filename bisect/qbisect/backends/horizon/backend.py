@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,23 +10,23 @@ from typing import Any
 import onnx
 
 from qbisect import schema
-from qbisect.backends.horizon.build import Build, caffe_as_onnx, find_build
+from qbisect.backends.horizon.build import Build, caffe_as_onnx, layer_times
 from qbisect.backends.horizon.calibration import as_chosen, settings_of
 from qbisect.backends.horizon.chips import BY_MARCH, S100, X5, Chip
 from qbisect.backends.horizon.compiler import Compiler
-from qbisect.backends.horizon.config import CALIBRATION, MODEL, changed, merged
+from qbisect.backends.horizon.config import CALIBRATION, MODEL, changed, merged, split_items
 from qbisect.backends.horizon.pinning import (
-    SATURATING,
     dense_convs,
     feeds_an_output,
     pinned_config,
     pinned_model,
 )
-from qbisect.backends.horizon.remedies import Gates, Pinning, Settings
-from qbisect.backends.horizon.restructuring import COPY, PINNED
+from qbisect.backends.horizon.remedies import Asymmetric, Gates, Pinning, Settings
+from qbisect.backends.horizon.restructuring import COPY, is_pinned
 from qbisect.backends.horizon.rewriting import REMAINDER, REWRITTEN_MODEL, SUM, Rewrite, Rewriter, name_nodes_as
 from qbisect.backends.horizon.rules import Rules
 from qbisect.backends.horizon.source import BuildSource
+from qbisect.backends.horizon.staleness import find_build
 from qbisect.backends.protocols import Int16Option, Toolchain
 from qbisect.backends.qdq import QdqBackend
 from qbisect.backends.simulation import Simulation
@@ -45,9 +45,6 @@ from qbisect_workers.horizon import toolchain as vendor
 from qbisect_workers.horizon.toolchain import find_hb_mapper
 from qbisect_workers.runtimes.toolchains import ToolchainSpec
 
-REMOVING = ("remove_node_type", "remove_node_name")  # the user's code may then read the integers of an output
-LEAST_COST = 4096  # of any further step on the BPU, however small its tensor
-
 
 class HbCompile(QdqBackend):
     name, file = "hb_compile", "quant_config.json"
@@ -59,19 +56,26 @@ class HbCompile(QdqBackend):
         return Rules(S100, quant).int16_options()
 
     def config(self, plan: schema.Prescription) -> str:
-        inputs = {"InputType0": "input0", "InputType1": "input1"}
-        nodes = {
-            node: {inputs[key]: kind for key, kind in types.items()}
-            if types.keys() <= inputs.keys()
-            else {"qtype": "int16"}
-            for node, types in node_info(plan.overrides).items()
+        """`qtype` sets all inputs of a node, in every release. With no calibration given, hmct would try several."""
+        given = round_trip().load(plan.hb_config or "{}").get(CALIBRATION) or {}
+        method = given.get("calibration_type") if given.get("calibration_type") in ("kl", "max") else "max"
+        activation = {
+            "calibration_type": method,
+            "max_percentile": float(given.get("max_percentile") or 1),
+            "per_channel": bool(given.get("per_channel")),
+            "asymmetric": "asymmetric" in split_items(given.get("optimization")),
         }
-        return json.dumps({"node_config": nodes}, indent=2) + "\n"
+        types = node_info(plan.overrides)
+        outputs = {"model_output_type": "int16"} if any("OutputType" in each for each in types.values()) else {}
+        nodes = {node: {"qtype": "int16"} for node, each in types.items() if each.keys() != {"OutputType"}}
+        return (
+            json.dumps({"model_config": {"activation": activation, **outputs}, "node_config": nodes}, indent=2) + "\n"
+        )
 
     def omits(self, plan: schema.Prescription) -> list[schema.Override]:
         return [override for override in plan.overrides if override.remedy != "int16"]
 
-    def how_to_apply(self, path: str) -> str:
+    def how_to_apply(self, path: str, plan: schema.Prescription | None = None) -> str:
         return tr("Name {path} as quant_config under calibration_parameters, and build with hb_compile.", path=path)
 
 
@@ -81,7 +85,7 @@ class HbMapper(QdqBackend):
 
     name, file, has_latency = "hb_mapper", "hb_mapper.yaml", True
     outputs, dialects = (FITTED, REWRITTEN_MODEL), ("hz_calibration",)
-    own_remedies = (Settings(), Pinning(), Gates())
+    own_remedies = (Settings(), Pinning(), Gates(), Asymmetric())
     float_model: onnx.ModelProto = field(default_factory=onnx.ModelProto)
     chip: Chip = X5
     wide: str = "int16"
@@ -90,6 +94,12 @@ class HbMapper(QdqBackend):
     builds: int = 0
     timed: bool = False  # whether latencies are held against a limit
     rewriter: Rewriter | None = None
+    layer_us: Mapping[str, float] = field(default_factory=dict)  # by node: its time in the user's build
+
+    @property
+    def reads_integers(self) -> bool:
+        """Whether the user's code depends on the integer type of each output."""
+        return bool(self.build and self.build.config and self.build.config.removes_nodes)
 
     @property
     def words(self) -> Mapping[str, str]:
@@ -101,6 +111,9 @@ class HbMapper(QdqBackend):
 
     def toolchain_spec(self, job: Job) -> ToolchainSpec | None:
         return vendor.Toolchain(job.toolchain_place)
+
+    def first_settings(self, model: Path) -> dict[str, Any]:
+        raise InputError("--target hb_mapper quantizes from a config. Give --hb-config in place of the model.")
 
     def how_to_prove(self) -> str:
         return tr("Run again with --hb-config and --toolchain, so that hb_mapper builds and measures it.")
@@ -117,6 +130,8 @@ class HbMapper(QdqBackend):
         )
         if not (build and build.config):
             return backend
+        if job.located(build.stage("quantized")).is_file():
+            backend = replace(backend, layer_us=layer_times(build.results))
         backend = replace(backend, chip=BY_MARCH.get(build.config.get(MODEL, "march"), X5))
         if not backend.chip.has_int16:
             return replace(backend, wide="cpu", most_groups=6)
@@ -132,30 +147,23 @@ class HbMapper(QdqBackend):
         return backend
 
     def int16_options(self, quant: QuantModel) -> list[Int16Option]:
-        if not _is_pinned(quant):
-            return self._rules(quant).int16_options()
-        groups = self._rules(quant).int16_options() * self.chip.has_int16
-        if self.build and self.build.config and any(self.build.config.get(MODEL, key) for key in REMOVING):
-            groups = [
-                group for group in groups if not any(feeds_an_output(quant, q.tensor_id) for q in group.quantizers)
+        options = self.rules(quant).int16_options()
+        if not is_pinned(quant):
+            return options
+        if self.reads_integers:
+            options = [
+                each for each in options if not any(feeds_an_output(quant, q.tensor_id) for q in each.quantizers)
             ]
-        return [replace(group, cost=group.cost + LEAST_COST) for group in groups]
+        return options if self.chip.has_int16 else []
 
     def refusal(self, quant: QuantModel, quantizer: Quantizer) -> str | None:
-        return self._rules(quant).refusal(quantizer)
+        return self.rules(quant).refusal(quantizer)
 
     def weight_cost(self, quant: QuantModel, weight: Weight) -> float | None:
-        return None if _is_pinned(quant) else self._rules(quant).weight_cost(weight)
+        return None if is_pinned(quant) else self.rules(quant).weight_cost(weight)
 
     def takes_new_weights(self, quant: QuantModel) -> bool:
         return bool(self.build and self.build.config) or super().takes_new_weights(quant)
-
-    def fixed_ranges(self, quant: QuantModel) -> Collection[str]:
-        inputs = (node.input[0] for node in quant.source.graph.node if node.op_type in SATURATING)
-        return () if quant.is_qdq else frozenset(inputs)
-
-    def gate_cost(self, quant: QuantModel, tensor_id: str) -> float:
-        return self._rules(quant).gate_cost(tensor_id) + LEAST_COST
 
     def toolchain(self, evaluator: Evaluator, pair: Pair) -> Toolchain:
         if not (self.build and self.builds and evaluator.executor.pool.offers(vendor.Toolchain.resource)):
@@ -166,7 +174,7 @@ class HbMapper(QdqBackend):
         return Compiler(evaluator, pair, self, self.build, self.chip, self.builds, self.timed)
 
     def models(self, quant: QuantModel, recipe: Recipe) -> dict[str, bytes]:
-        if _is_pinned(quant):
+        if is_pinned(quant):
             return {FITTED: pinned_model(quant, recipe).SerializeToString()}
         if self.rewriter and (rewrite := self._rewrite(quant, recipe)):
             return {REWRITTEN_MODEL: self.rewriter.model(rewrite).SerializeToString()}
@@ -175,9 +183,9 @@ class HbMapper(QdqBackend):
     def base_config(self, quant: QuantModel, recipe: Recipe) -> str | None:
         if not (self.build and self.build.config):
             return None
-        if _is_pinned(quant):
-            return pinned_config(self.build.config, quant, recipe)
-        text = self.build.config.portable()
+        if is_pinned(quant):
+            return pinned_config(self.build.config, self.build.plan_folder)
+        text = self.build.config.portable(self.build.plan_folder)
         if settings := settings_of(quant) or (as_chosen(self.build) if recipe else {}):
             text = changed(text, {(CALIBRATION, key): settings[key] for key in sorted(settings)})
         return changed(text, {(MODEL, "onnx_model"): REWRITTEN_MODEL}) if self._rewrite(quant, recipe) else text
@@ -194,7 +202,7 @@ class HbMapper(QdqBackend):
         return [override for override in plan.overrides if override.remedy not in taken]
 
     def caveats(self, quant: QuantModel, recipe: Recipe) -> list[str]:
-        if _is_pinned(quant):
+        if is_pinned(quant):
             return _pinned_notes(quant, recipe)
         notes, rewrite = [], self._rewrite(quant, recipe)
         if settings := [f"{key}: {value}" for key, value in sorted(settings_of(quant).items()) if value]:
@@ -217,21 +225,18 @@ class HbMapper(QdqBackend):
             notes.append(tr("Convs made dense: {nodes}.", nodes=listing(rewrite.dense)))
         return notes
 
-    def how_to_apply(self, path: str) -> str:
-        return f"hb_mapper makertbin --config {path}"  # it finds the model's type, ONNX or Caffe, itself
+    def how_to_apply(self, path: str, plan: schema.Prescription | None = None) -> str:
+        is_caffe = plan and plan.hb_config and round_trip().load(plan.hb_config)[MODEL].get("caffe_model")
+        return f"hb_mapper makertbin --config {path} --model-type {'caffe' if is_caffe else 'onnx'}"
 
-    def _rules(self, quant: QuantModel) -> Rules:
-        if _is_pinned(quant):
-            return Rules(self.chip, quant, {node.name for node in quant.graph.graph.node if node.op_type == "Conv"})
-        return Rules(self.chip, quant, self.rewriter.convs if self.rewriter else ())
+    def rules(self, quant: QuantModel) -> Rules:
+        convs = {node.name for node in quant.graph.graph.node if node.op_type == "Conv"}
+        rewritable = convs if is_pinned(quant) else self.rewriter.convs if self.rewriter else ()
+        return Rules(self.chip, quant, rewritable, self.layer_us)
 
     def _rewrite(self, quant: QuantModel, recipe: Recipe) -> Rewrite:
         """What a recipe needs changed in the user's float model."""
         return self.rewriter.needed_for(quant, recipe) if self.rewriter else Rewrite()
-
-
-def _is_pinned(quant: QuantModel) -> bool:
-    return PINNED in quant.applied.formats
 
 
 def _holds(plan: schema.Prescription, model: str) -> bool:
@@ -245,7 +250,11 @@ def _pinned_notes(quant: QuantModel, recipe: Recipe) -> list[str]:
             "The config builds {file}. It has new weights, and holds all ranges and types, so hb_mapper does not "
             "calibrate it again. Run qbisect again when you change your model.",
             file=FITTED,
-        )
+        ),
+        tr(
+            "Ignore the cosine similarities in hb_mapper's log for this config. They compare with the model without "
+            "its quantizers, and here those are a part of what it computes."
+        ),
     ]
     if dense := dense_convs(quant, recipe):
         notes.append(tr("Convs made dense: {nodes}.", nodes=listing(dense)))

@@ -1,24 +1,24 @@
 """What an hb_mapper build leaves behind."""
 
+import json
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from qbisect.backends.horizon.config import CALIBRATION, SOURCES, Changes, HbConfig
 from qbisect.errors import InputError
-from qbisect.job.options import Job
-from qbisect.job.output_folder import STATE
 from qbisect.model.graphs import drop_unused
 from qbisect.model.onnx_files import external_files, load_model
 from qbisect.wording import tr
-from qbisect_workers.horizon.toolchain import find_hb_mapper
+from qbisect_workers.horizon.toolchain import BUILD_LOG, BUILD_OUTPUT
 
 STAGE = re.compile(r"(.*)_(original_float|optimized_float|calibrated|quantized)_model\.onnx")
 LOG = "hb_mapper_makertbin.log"
-FIRST_BUILD = "first_build"
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,16 @@ class Build:
     prefix: str
     config: HbConfig | None
     located: Callable[[Path], Path]  # where one of those paths is on this machine
-    is_ours: bool = False  # the user never built the config, so qbisect does, in its output folder
+    is_ours: bool = False  # the user has no current build, so qbisect makes one in its output folder
+    stale: str | None = None  # why the user's build no longer belongs to the config
+    plan_folder: str = BUILD_OUTPUT  # in the output folder, for the build of a plan
 
     def stage(self, name: str) -> Path:
         return self.folder / f"{self.prefix}_{name}_model.onnx"
+
+    @property
+    def binary(self) -> Path:
+        return self.folder / f"{self.prefix}.bin"
 
     @property
     def log(self) -> Path:
@@ -44,8 +50,30 @@ class Build:
         return (self.config.path.absolute().parent if self.config else self.folder.parent) / LOG
 
     @property
+    def log_text(self) -> str:
+        log = self.located(self.log)
+        return log.read_text(errors="replace") if log.is_file() else ""
+
+    @property
+    def results(self) -> dict[str, bytes]:
+        """By name, as a build on a worker gives them. Another model may have been built into the same folder."""
+        integer, binary = self.located(self.stage("quantized")), self.located(self.binary)
+        start = f"{load_model(integer).graph.name}_subgraph_"  # reports are named after the graph
+        reports = (path for path in sorted(integer.parent.glob("*.json")) if path.name.startswith(start))
+        files = {path.name: path.read_bytes() for path in (integer, binary, *reports) if path.is_file()}
+        return files | {BUILD_LOG: self.log_text.encode()}
+
+    @property
     def notes(self) -> Iterator[str]:
-        if self.is_ours:
+        if self.stale and self.is_ours:
+            yield tr(
+                "Your build is out of date: {reason}. So qbisect built the config again. Your own folders were not "
+                "changed.",
+                reason=self.stale,
+            )
+        elif self.stale:
+            yield tr("The config beside these models is not used, as it has changed: {reason}.", reason=self.stale)
+        elif self.is_ours:
             yield tr("The config was never built, so qbisect built it. Your own folders were not changed.")
         if self.config and self.config.get(CALIBRATION, "quant_config"):
             yield tr("Your config has a quant_config. Merge the plan's node_config into it.")
@@ -65,22 +93,6 @@ class Build:
             if (located(config.output_folder).resolve(), config.prefix) == (located(folder).resolve(), named[1]):
                 configs.append(config)
         return Build(folder, named[1], configs[0] if len(configs) == 1 else None, located)
-
-
-def find_build(job: Job) -> Build | None:
-    if job.toolchain_command and not job.address and not find_hb_mapper(job.toolchain_place):
-        raise InputError(
-            f"--toolchain-command {job.toolchain_command!r}: it does not start with a program on PATH, or a quote is "
-            "open. Give a prefix such as 'docker run --rm -i IMAGE'."
-        )
-    if job.hb_config:
-        config = HbConfig.read(job.hb_config, job.located)
-        build = Build(config.output_folder, config.prefix, config, job.located)
-        if any(job.located(build.stage(name)).is_file() for name in ("calibrated", "quantized")):
-            return build
-        return replace(build, folder=job.output.absolute() / STATE / FIRST_BUILD, is_ours=True)
-    assert job.quantized_model
-    return Build.around(job.quantized_model, job.located)
 
 
 def is_stray(file: Path) -> bool:
@@ -130,6 +142,27 @@ def caffe_as_onnx(build: Build) -> onnx.ModelProto:
         node.input[:] = [raw.get(name, name) for name in node.input]
     drop_unused(model.graph)
     return model
+
+
+def summaries(files: Mapping[str, bytes]) -> list[dict[str, Any]]:
+    """The compiler's estimates, one for each BPU subgraph."""
+    return [json.loads(content)["summary"] for name, content in files.items() if name.endswith(".json")]
+
+
+def layer_times(files: Mapping[str, bytes]) -> dict[str, float]:
+    """In us, without the time to load and store. A Conv that runs with its Relu has a suffix in the report."""
+    rows = (row for summary in summaries(files) for row in summary.get("layer details", [])[1:])
+    times = ((row[0], re.match(r"(\d+) us", row[4])) for row in rows if row[4:])
+    return {name.removesuffix("-conv"): float(time[1]) for name, time in times if time}
+
+
+def cause_of_failure(log: str) -> str:
+    """In one short line. hb_mapper's first errors say which step failed, and its later ones why."""
+    lines = [line.strip() for line in re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", log).splitlines() if line.strip()]
+    errors = [line.partition("ERROR")[2] for line in lines if "ERROR" in line] or lines[-1:]
+    errors += [line for line in lines if line.startswith("Error message:")]
+    causes = (re.split(r"[Ee]rror message:", error)[-1].strip() for error in errors)
+    return textwrap.shorten(" ".join(dict.fromkeys(causes)), 300, placeholder=" ...").rstrip(". ")
 
 
 def warnings_by_node(log: str, nodes: Iterable[str]) -> Mapping[str, tuple[str, ...]]:

@@ -29,10 +29,10 @@ def settings_of(quant: QuantModel) -> Settings:
 
 def as_chosen(build: Build) -> Settings:
     """The settings that `calibration_type: default` chose, by the log, so that a new build does not search again."""
-    config, log = build.config, build.located(build.log)
-    if not (config and config.get(CALIBRATION, "calibration_type", "default") == "default" and log.is_file()):
+    config = build.config
+    if not (config and config.get(CALIBRATION, "calibration_type", "default") == "default"):
         return {}
-    found = re.findall(r"Select (kl|max)(?:-percentile)?:?(\S*) method", log.read_text(errors="replace"))
+    found = re.findall(r"Select (kl|max)(?:-percentile)?:?(\S*) method", build.log_text)
     if not found:
         return {}
     method, given = found[-1][0], dict(each.partition("=")[::2] for each in found[-1][1].split(","))

@@ -108,10 +108,15 @@ class HbConfig:
         """Whether the build's ONNX stages convert and normalise their input. hb_compile adds that after them."""
         return self.compiler == "hb_mapper"
 
-    def portable(self) -> str:
-        """The text with paths that hold from any folder, building into model_output/ there."""
+    @property
+    def removes_nodes(self) -> bool:
+        """Mostly the Dequantize nodes, so that the user's code reads the integers of each output."""
+        return any(self.get(MODEL, key) for key in ("remove_node_type", "remove_node_name"))
+
+    def portable(self, working_dir: str) -> str:
+        """The text with paths that hold from any folder, building into a folder there."""
         sources = {key: Quoted(";".join(map(str, paths))) for key in SOURCES if (paths := self.paths(*key))}
-        return changed(self.text, sources | {(MODEL, "working_dir"): "model_output"})
+        return changed(self.text, sources | {(MODEL, "working_dir"): working_dir})
 
 
 def split_items(value: object) -> list[str]:

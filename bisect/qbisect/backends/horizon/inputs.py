@@ -14,6 +14,7 @@ from qbisect.backends.horizon.build import is_stray
 from qbisect.backends.horizon.config import CALIBRATION, INPUT, HbConfig
 from qbisect.errors import InputError, listing
 from qbisect.samples import InputSpec, Sample, SampleOptions, SampleSet, find_samples
+from qbisect_workers.horizon.vendor import halve_colour
 
 # BT.601, from R, G, B and 1.
 FULL_RANGE = np.array([[0.299, 0.587, 0.114, 0], [-0.169, -0.331, 0.5, 128], [0.5, -0.419, -0.081, 128]])
@@ -65,6 +66,7 @@ class Conversion:
     runtime: str
     channel_axis: int
     video_range: bool
+    as_calibrated: bool = False  # with nv12's halved colour. Else that is left to the input's quantizer.
 
     def __call__(self, sample: np.ndarray) -> np.ndarray:
         if self.runtime == "featuremap":
@@ -78,10 +80,8 @@ class Conversion:
     def _yuv(self, rgb: np.ndarray) -> np.ndarray:
         matrix = (VIDEO_RANGE if self.video_range else FULL_RANGE).astype(np.float32)
         yuv = rgb @ matrix[:, :3].T + matrix[:, 3]
-        if self.runtime == "nv12" and not self.video_range:
-            # Whole numbers, with the colour of each 2x2 block taken from its first pixel.
-            height, width = yuv.shape[1:3]
-            yuv[..., 1:] = yuv[:, ::2, ::2, 1:].repeat(2, axis=1).repeat(2, axis=2)[:, :height, :width]
+        if self.as_calibrated and self.runtime == "nv12" and not self.video_range:
+            halve_colour(yuv)
             return np.floor(yuv)
         return yuv
 
@@ -153,12 +153,14 @@ def _normalisation_of_images(config: HbConfig) -> dict[str, tuple[float, ...]]:
     return {"mean": mean or (0.0,), "scale": scale or (1.0,)}
 
 
-def converted(samples: SampleSet, config: HbConfig, inputs: Sequence[InputSpec]) -> SampleSet:
+def converted(
+    samples: SampleSet, config: HbConfig, inputs: Sequence[InputSpec], as_calibrated: bool = False
+) -> SampleSet:
     """As the calibrated model takes them."""
     if not config.preprocesses:
         return samples
     conversions = {
-        name: Conversion(each.trained, each.runtime, each.channel_axis, each.video_range)
+        name: Conversion(each.trained, each.runtime, each.channel_axis, each.video_range, as_calibrated)
         for name, each in input_settings(config, inputs).items()
     }
 

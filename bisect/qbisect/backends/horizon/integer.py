@@ -13,7 +13,7 @@ from qbisect.evaluate.evaluator import Evaluator
 from qbisect.model.graphs import Topology, attributes
 from qbisect.model.pair import output_names
 from qbisect.model.quant_model import QuantModel
-from qbisect_workers.graph.edits import QuantParams
+from qbisect_workers.graph.edits import Nv12Params, QuantParams
 from qbisect_workers.horizon.integer import Anchor
 from qbisect_workers.horizon.tasks import Compiled, CompilerError
 
@@ -26,7 +26,7 @@ FLOAT_QPARAMS = QuantParams((1e-4,), (0,), 16, True)  # tolerance for an output 
 def bisect_integer(evaluator: Evaluator, integer: onnx.ModelProto, log: str) -> Faults:
     quant, topology = evaluator.quant, Topology(integer.graph)
     anchors = tuple(find_anchors(quant, integer))
-    build = Compiled(evaluator.catalog.add(integer.SerializeToString()), anchors, quant.edits())
+    build = Compiled(evaluator.catalog.add(integer.SerializeToString()), anchors, quant.edits(), nv12_inputs(quant))
 
     def probe(windows: Sequence[range], effort: int) -> list[float]:
         return evaluator.errors(
@@ -78,6 +78,21 @@ def find_anchors(quant: QuantModel, integer: onnx.ModelProto) -> Iterator[Anchor
             layouts = [layout for layout in layouts if layout == attributes(node).get("data_format")]
         if len(layouts) == 1:
             yield Anchor(name, tensor, qparams, layouts == ["NHWC"])
+
+
+def nv12_inputs(quant: QuantModel) -> tuple[str, ...]:
+    images = (quantizer for quantizer in quant.quantizers if isinstance(quantizer.qparams, Nv12Params))
+    return tuple(quant.topology.origin(image.tensor_id, ("Identity", "Transpose")) for image in images)
+
+
+def output_scales(integer: onnx.ModelProto) -> dict[str, list[float]]:
+    """What turns the integers of each output into floats: one scale, or one for each channel."""
+    topology, scales = Topology(integer.graph), {}
+    for name in output_names(integer):
+        node = topology.producers.get(topology.origin(name, ("Reshape", "Transpose")))
+        if node and node.op_type == "HzDequantize":
+            scales[name] = topology.array(node.input[1]).ravel().tolist()
+    return scales
 
 
 def _unit_nodes(topology: Topology, anchor: Anchor, anchors: Sequence[Anchor]) -> list[str]:

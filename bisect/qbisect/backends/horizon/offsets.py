@@ -18,10 +18,10 @@ UINT8 = QuantParams((1.0,), (0,), 8, False)
 Linked = Sequence[Quantizer]
 
 
-def candidates(quant: QuantModel) -> Iterator[tuple[Linked, int]]:
-    """The quantizers that would share one range, and how many of their values must then be padded."""
+def candidates(quant: QuantModel) -> Iterator[tuple[Linked, set[str]]]:
+    """The quantizers that would share one range, and those of their tensors that must then be padded."""
     topology, outputs = Topology(quant.source.graph), set(output_names(quant.graph))
-    one_sided: set[str] = set()
+    one_sided, kept = set[str](), quant.applied.spans
     for node in quant.source.graph.node:
         inputs = data_inputs(node) if node.op_type in (*PASSING, CALIBRATION) else node.input
         keeps = node.op_type in (*PASSING, CALIBRATION, "Add") and one_sided.issuperset(inputs)
@@ -29,7 +29,10 @@ def candidates(quant: QuantModel) -> Iterator[tuple[Linked, int]]:
             one_sided.update(node.output)
     for linked in quant.linked_quantizers:
         ids = [quantizer.tensor_id for quantizer in linked]
-        if any(q.constant or q.qparams.bits != 8 or q.tensor_id not in topology.producers for q in linked):
+        if any(
+            q.constant or q.qparams.bits != 8 or q.tensor_id in kept or q.tensor_id not in topology.producers
+            for q in linked
+        ):
             continue
         readers = [node for name in ids for node, _ in topology.users(name, (*PASSING, CALIBRATION))]
         readers = [node for node in readers if node.op_type != "Concat"]
@@ -38,7 +41,7 @@ def candidates(quant: QuantModel) -> Iterator[tuple[Linked, int]]:
         ends = {quant.topology.origin(name, PASSING) for name in outputs}
         if gains and ends.isdisjoint(sources) and _all_take_offsets(quant, topology, sources, readers):
             padded = {node.input[0] for node in readers if any(attributes(node).get("pads", ()))}
-            yield linked, sum(quant.topology.elements(name) or 1 for name in padded)
+            yield linked, padded
 
 
 def with_offsets(quant: QuantModel, chosen: Iterable[Linked]) -> QuantModel:

@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from qbisect.backends.horizon.config import CALIBRATION, MODEL, HbConfig, changed
-from qbisect.backends.horizon.restructuring import COPY
+from qbisect.backends.horizon.restructuring import COPY, reach
 from qbisect.backends.horizon.rewriting import dense_weights, takes_no_int16
 from qbisect.backends.horizon.symmetric import CLAMPS, INT16, make_symmetric
 from qbisect.job.output_folder import FITTED
@@ -23,7 +23,6 @@ from qbisect.model.graphs import MOVING_OPS, Topology, attributes, copy_of, drop
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import WIDE, Recipe
 
-SATURATING = ("Exp", "HardSigmoid", "Sigmoid", "Tanh")
 CALIBRATING = ("asymmetric", "bias_correction", "set_all_nodes_int16")  # of `optimization`
 
 
@@ -52,7 +51,7 @@ def pinned_model(quant: QuantModel, recipe: Recipe) -> onnx.ModelProto:
     return model
 
 
-def pinned_config(config: HbConfig, *_: object) -> str:
+def pinned_config(config: HbConfig, working_dir: str) -> str:
     """Without the settings that the model now holds, and those that would change it."""
     kept = [each for each in config.each(CALIBRATION, "optimization") if each not in CALIBRATING]
     dropped = ("cal_data_dir", "cal_data_type", "preprocess_on", "max_percentile", "per_channel")
@@ -63,7 +62,7 @@ def pinned_config(config: HbConfig, *_: object) -> str:
         (CALIBRATION, "calibration_type"): "load",
         (CALIBRATION, "optimization"): ";".join(kept) or None,
     }
-    return changed(config.portable(), changes | {(CALIBRATION, key): None for key in dropped})
+    return changed(config.portable(working_dir), changes | {(CALIBRATION, key): None for key in dropped})
 
 
 def dense_convs(quant: QuantModel, recipe: Recipe) -> list[str]:
@@ -88,9 +87,7 @@ def _unfused(topology: Topology, node: onnx.NodeProto) -> Iterator[onnx.NodeProt
             continue
         read, added = qparams_of(topology.producers[conv.input[0]]), qparams_of(skip)
         if read and added and max(read.bits, added.bits) == WIDE:
-            weights = topology.array(topology.origin(conv.input[1], (hz_calibration.CALIBRATION,)))
-            bias = np.abs(topology.array(conv.input[2])).max() if any(conv.input[2:]) else 0
-            most = np.abs(weights).reshape(len(weights), -1).sum(axis=1).max() * np.abs(read.bounds).max() + bias
+            most = reach(topology, conv, read)
             sums = [qparams_of(user) for user, _ in topology.users(node.output[0], CLAMPS)]
             if sums and all(sums):
                 most = min(most, max(np.abs(each.bounds).max() for each in sums if each) + np.abs(added.bounds).max())

@@ -1,12 +1,15 @@
 """The remedies that only hb_mapper has."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from qbisect.backends.horizon.compiler import Compiler
-from qbisect.backends.horizon.restructuring import gated_convs, plain, with_gates_apart
+from qbisect.backends.horizon.offsets import Linked, candidates, with_offsets
+from qbisect.backends.horizon.restructuring import gated_convs, is_pinned, plain, with_gates_apart
 from qbisect.backends.protocols import Backend
 from qbisect.diagnose.findings import Findings
+from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Format, Recipe, Step
 from qbisect.model.revision import noting
 from qbisect.remedies.equalising import Equalise
@@ -34,7 +37,10 @@ class Pinning(Remedy):
 
     def apply(self, draft: Draft, recipe: Recipe) -> Draft:
         backend = cast("HbMapper", draft.backend)
-        return draft if draft.quant.is_qdq else draft.on(plain(draft.quant, backend.float_model, backend.chip))
+        if draft.quant.is_qdq:
+            return draft
+        int16_outputs = backend.chip.has_int16 and not backend.reads_integers
+        return draft.on(plain(draft.quant, backend.float_model, backend.chip, int16_outputs))
 
     def done(self, name: str) -> str:
         return ""
@@ -53,7 +59,7 @@ class Gates(Remedy):
         return [
             Move(
                 Recipe.of((Format(each, self.name) for each in around), [Step(self.name, node)]),
-                cast("HbMapper", backend).gate_cost(quant, around[0]),
+                cast("HbMapper", backend).rules(quant).gate_cost(around[0]),
             )
             for node, around in gated_convs(quant).items()
         ]
@@ -67,6 +73,39 @@ class Gates(Remedy):
         return tr(
             "The plan computes this activation's gate with a copy of its Conv, so that its channels can be scaled."
         )
+
+
+class Asymmetric(Remedy):
+    """uint8 with a zero point. It is free, but for a tensor that a Conv pads: that one is a move."""
+
+    name, cures, changes_weights, stage = "asymmetric", ("rounding",), True, Stage.REWRITE
+
+    def choices(self) -> Sequence[str | None]:
+        return ("",)
+
+    def propose(self, findings: Findings, backend: Backend) -> list[Move]:
+        quant = findings.evaluator.quant
+        return [
+            Move(
+                Recipe.of((Format(q.tensor_id, self.name) for q in linked), [Step(self.name, linked[0].tensor)]),
+                cast("HbMapper", backend).rules(quant).padding_cost(padded),
+            )
+            for linked, padded in self._candidates(quant, backend)
+            if padded
+        ]
+
+    def apply(self, draft: Draft, recipe: Recipe) -> Draft:
+        asked, found = recipe.choices(self.name), self._candidates(draft.quant, draft.backend)
+        chosen = [linked for linked, padded in found if not padded or linked[0].tensor in asked]
+        tensor_ids = [quantizer.tensor_id for linked in chosen for quantizer in linked]
+        quant = noting(with_offsets(draft.quant, chosen), self.name, tensor_ids)
+        return replace(draft.on(quant), rescaled=draft.rescaled.union(tensor_ids)) if chosen else draft
+
+    def done(self, name: str) -> str:
+        return tr("The plan gives it an asymmetric range, with the offset in the layers around it.")
+
+    def _candidates(self, quant: QuantModel, backend: Backend) -> list[tuple[Linked, set[str]]]:
+        return list(candidates(quant)) if is_pinned(quant) and cast("HbMapper", backend).chip.has_int16 else []
 
 
 class Settings(Remedy):

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from qbisect.backends.horizon.chips import Chip
+from qbisect.backends.horizon.symmetric import INT16
 from qbisect.model.calibrated import calibration_node, qparams_of, set_qparams, weights_node, weights_qparams
 from qbisect.model.dialects import hz_calibration
 from qbisect.model.dialects.hz_calibration import CALIBRATION
@@ -24,15 +25,28 @@ from qbisect.model.graphs import (
 from qbisect.model.pair import output_names, showing
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Format, Recipe
-from qbisect_workers.graph.edits import QuantParams
+from qbisect_workers.graph.edits import Nv12Params, QuantParams
 
 INT8 = QuantParams((1.0,), (0,), 8, True)
+LARGE_OUTPUT = 2**15  # values. Halving a smaller one saves under 10 us.
 SIGMOID_RANGE = 5.49897  # that hb_mapper gives the input of a Sigmoid in int8
 GATE, COPY = "/gate", "/copy"
 PINNED = Format("", "pinned")  # the record of a quantized model that ships as a calibrated model
 
 
-def plain(quant: QuantModel, float_model: onnx.ModelProto, chip: Chip) -> QuantModel:
+def is_pinned(quant: QuantModel) -> bool:
+    return PINNED in quant.applied.formats
+
+
+def read_like(calibrated: onnx.ModelProto, before: QuantModel, float_model: onnx.ModelProto) -> QuantModel:
+    """A calibrated model, with the outputs and the nv12 inputs of another."""
+    quant = hz_calibration.read(calibrated, float_model)
+    images = {q.tensor: q.qparams for q in before.quantizers if isinstance(q.qparams, Nv12Params)}
+    quantizers = tuple(replace(q, qparams=images.get(q.tensor, q.qparams)) for q in quant.quantizers)
+    return replace(quant, graph=with_shapes(showing(quant.graph, output_names(before.graph))), quantizers=quantizers)
+
+
+def plain(quant: QuantModel, float_model: onnx.ModelProto, chip: Chip, int16_outputs: bool) -> QuantModel:
     """Each activation gets one signed range, each Conv a bias, and each reader that takes no int16 its own quantizer.
 
     int16 beside a range for each channel, or beside uint8, compiles to ruin. Equalising wins back what those gave.
@@ -40,6 +54,8 @@ def plain(quant: QuantModel, float_model: onnx.ModelProto, chip: Chip) -> QuantM
     model = copy_of(quant.source)
     _undo_channel_ranges(model)
     _merge_quantizers(model)
+    if int16_outputs:
+        _narrow_outputs(model, quant.topology)
     topology, nodes = Topology(model.graph), []
     for node in model.graph.node:
         if node.op_type == "Conv" and not any(node.input[2:]) and (weights := _constant(topology, node.input[1])):
@@ -52,7 +68,7 @@ def plain(quant: QuantModel, float_model: onnx.ModelProto, chip: Chip) -> QuantM
                 node.input[index] = nodes[-1].output[0]
         nodes.append(node)
     replace_nodes(model.graph, nodes)
-    return _read(model, quant, float_model)
+    return _pinned(model, quant, float_model)
 
 
 def gated_convs(quant: QuantModel) -> dict[str, tuple[str, ...]]:
@@ -80,7 +96,7 @@ def with_gates_apart(quant: QuantModel, float_model: onnx.ModelProto, names: Col
     for node in model.graph.node:
         nodes += _gate_apart(model, topology, node) if node.name in names else [node]
     replace_nodes(model.graph, nodes)
-    return _read(model, quant, float_model)
+    return _pinned(model, quant, float_model)
 
 
 def _gate_apart(model: onnx.ModelProto, topology: Topology, node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
@@ -151,6 +167,27 @@ def _merge_quantizers(model: onnx.ModelProto) -> None:
     replace_nodes(model.graph, nodes)
 
 
+def _narrow_outputs(model: onnx.ModelProto, shapes: Topology) -> None:
+    """The last Conv before an output writes int32. For a detector's heads that takes a third of the BPU's time."""
+    topology, nodes = Topology(model.graph), []
+    ends = {topology.origin(name, ("Reshape", "Transpose")) for name in output_names(model)}
+    for node in model.graph.node:
+        nodes.append(node)
+        output, feeder = node.output[0], topology.producers.get(node.input[0]) if node.input else None
+        is_large = (shapes.elements(output) or 0) >= LARGE_OUTPUT and len(topology.readers[output]) <= 1
+        if node.op_type == "Conv" and output in ends and is_large and feeder and (read := qparams_of(feeder)):
+            node.output[0] = f"{output}_before"
+            nodes.append(calibration_node(node.output[0], output, INT16.holding(0, reach(topology, node, read))))
+    replace_nodes(model.graph, nodes)
+
+
+def reach(topology: Topology, conv: onnx.NodeProto, read: QuantParams) -> float:
+    """No output of a Conv that reads such values is larger."""
+    weights = topology.array(topology.origin(conv.input[1], (CALIBRATION,)))
+    bias = np.abs(topology.array(conv.input[2])).max() if any(conv.input[2:]) else 0
+    return float(np.abs(weights).reshape(len(weights), -1).sum(axis=1).max() * np.abs(read.bounds).max() + bias)
+
+
 def _narrow_qparams(node: onnx.NodeProto) -> QuantParams | None:
     qparams = qparams_of(node)
     return qparams if qparams and qparams.bits == 8 else None
@@ -167,8 +204,7 @@ def _set(topology: Topology, name: str, values: np.ndarray) -> None:
     topology.constants[stored].CopyFrom(numpy_helper.from_array(values.astype(np.float32), stored))
 
 
-def _read(model: onnx.ModelProto, before: QuantModel, float_model: onnx.ModelProto) -> QuantModel:
+def _pinned(model: onnx.ModelProto, before: QuantModel, float_model: onnx.ModelProto) -> QuantModel:
     drop_unused(model.graph)
-    quant = hz_calibration.read(model, float_model)
-    graph = with_shapes(showing(quant.graph, output_names(before.graph)))
-    return replace(quant, graph=graph, applied=Recipe.of([*before.applied.formats, PINNED]))
+    applied = Recipe.union([before.applied, Recipe.of([PINNED])])
+    return replace(read_like(model, before, float_model), applied=applied)

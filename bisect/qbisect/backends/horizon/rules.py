@@ -1,17 +1,17 @@
-"""What a chip can raise in a quantized model, and at what cost.
+"""What a chip can raise in a quantized model, and about how many microseconds that adds.
 
-An int16 tensor moves twice the bytes, and each Conv that reads it runs twice. The unit is one byte's time.
+The figures below are from the X5 compiler's own estimates for each layer, at O1.
 """
 
 import math
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import onnx
 
 from qbisect.backends.horizon.chips import Chip
-from qbisect.backends.horizon.restructuring import PINNED
+from qbisect.backends.horizon.restructuring import GATE, is_pinned
 from qbisect.backends.horizon.rewriting import takes_no_int16
 from qbisect.backends.protocols import Int16Option
 from qbisect.model.graphs import Topology, attributes
@@ -19,7 +19,11 @@ from qbisect.model.layers import PREPROCESSING
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.wording import tr
 
-MACS_FOR_A_BYTE = 64  # about how many multiplications take as long as moving one byte
+US_FOR_A_MAC = 5e-7  # where the user's build does not tell a Conv's time
+US_FOR_A_BYTE = 3.3e-5  # that an op reads, value by value
+US_FOR_A_DDR_BYTE = 1.4e-4  # that is stored or loaded
+ON_CHIP_BYTES = 2**18  # a tensor up to this size stays in the BPU's memory, and one of twice that never does
+LEAST_US = 1.0  # of any further step, however small its tensor
 CPU_SLOWDOWN = 100
 
 
@@ -28,6 +32,7 @@ class Rules:
     chip: Chip
     quant: QuantModel
     rewritable: Collection[str] = ()  # the Convs that a plan may split, or make dense
+    layer_us: Mapping[str, float] = field(default_factory=dict)
 
     def int16_options(self) -> list[Int16Option]:
         return self._int16_groups() if self.chip.has_int16 else self._cpu_groups()
@@ -42,17 +47,15 @@ class Rules:
         (node, _), *_ = topology.users(weight.tensor_id)
         if node.name not in self.rewritable:
             return None
-        return 4 * (topology.elements(node.output[0]) or 1) + 2 * macs(topology, node) / MACS_FOR_A_BYTE
+        return self._conv_us(node) + _pass_us(4 * self._size(node.output[0]))
 
     def gate_cost(self, tensor_id: str) -> float:
-        """Of running the Conv before this tensor id twice, and multiplying the two."""
-        topology = self.quant.topology
-        work = macs(topology, topology.producers[topology.origin(tensor_id)]) / MACS_FOR_A_BYTE
-        return (topology.elements(tensor_id) or 1) + work
+        """Of running the Conv before this tensor twice, and multiplying the two."""
+        conv = self.quant.topology.producers[self.quant.topology.origin(tensor_id)]
+        return self._conv_us(conv) + _pass_us(2 * self._size(tensor_id))
 
-    @property
-    def _is_pinned(self) -> bool:
-        return PINNED in self.quant.applied.formats
+    def padding_cost(self, tensor_ids: Collection[str]) -> float:
+        return sum(_pass_us(self._size(tensor_id)) for tensor_id in tensor_ids)
 
     def _int16_groups(self) -> list[Int16Option]:
         # The compiler gives one type to all tensors that Concat, Reshape and their kin join, whatever their scales.
@@ -77,7 +80,7 @@ class Rules:
         for group in self.quant.groups:
             nodes = {node.name: node for quantizer in group.quantizers for node in self._neighbours(quantizer)}
             weights = frozenset(weight.tensor_id for weight in self.quant.weights if weight.node in nodes)
-            cost = sum(macs(self.quant.topology, node) for node in nodes.values()) * CPU_SLOWDOWN / MACS_FOR_A_BYTE
+            cost = sum(map(self._conv_us, nodes.values())) * CPU_SLOWDOWN
             if group.raisable and nodes and not self._own_refusal(group.head):
                 groups.append(Int16Option(group.quantizers, cost, weights))
         return groups
@@ -89,11 +92,11 @@ class Rules:
             return tr("the {chip} has no int16 output for {op} ({node}). Try per_channel: true", **named)
         if chip.images_are_int8 and self._is_image(quantizer):
             return tr("an image input has 8 bits")
-        if self._is_pinned and producer and producer.name.startswith(PREPROCESSING):
+        if is_pinned(self.quant) and producer and producer.name.startswith(PREPROCESSING):
             return tr("an image input has 8 bits")
         if not chip.int16_by_channel and len(quantizer.qparams.scales) > 1:
             return tr("it is quantized by channel, and int16 breaks the weights that were rescaled for that")
-        risky = not (chip.int16_by_channel or self._is_pinned)
+        risky = not (chip.int16_by_channel or is_pinned(self.quant))
         if risky and (conv := next(filter(self._gives_other_than_plain, readers), None)):
             return tr(
                 "the output of {node} is asymmetric or quantized by channel, and int16 before that ruins the model. "
@@ -131,12 +134,21 @@ class Rules:
         return not self.chip.int16_into_strided_groups and takes_no_int16(node)
 
     def _cost(self, quantizer: Quantizer) -> float:
-        topology, readers = self.quant.topology, self._readers(quantizer)
-        moved = (topology.elements(quantizer.tensor_id) or 1) * (1 + len(readers))
-        denser = (attributes(node).get("group", 1) if self._must_be_dense(node) else 1 for node in readers)
-        further = ((2 * times - 1) * macs(topology, node) for times, node in zip(denser, readers, strict=True))
-        sums = sum(topology.elements(node.output[0]) or 1 for node in readers if node.op_type == "Conv")
-        return moved + self.chip.sum_bytes * sums + sum(further) / MACS_FOR_A_BYTE
+        """Twice the bytes pass through each reader. A Conv runs once for each byte, with its sums in DDR between."""
+        readers, size = self._readers(quantizer), self._size(quantizer.tensor_id)
+        cost = (_pass_us(2 * size) - _pass_us(size) + LEAST_US) * max(len(readers), 1)
+        for conv in (node for node in readers if node.op_type == "Conv"):
+            denser = attributes(conv).get("group", 1) if self._must_be_dense(conv) else 0
+            cost += 1.5 * self._conv_us(conv) + 2 * denser * macs(self.quant.topology, conv) * US_FOR_A_MAC
+            cost += self.chip.sum_bytes * self._size(conv.output[0]) * US_FOR_A_DDR_BYTE
+        # A table beside int16 takes no offset, so an Add has to.
+        return cost + (0 if quantizer.qparams.signed else _pass_us(2 * size))
+
+    def _conv_us(self, node: onnx.NodeProto) -> float:
+        return self.layer_us.get(node.name.removesuffix(GATE)) or macs(self.quant.topology, node) * US_FOR_A_MAC
+
+    def _size(self, name: str) -> int:
+        return self.quant.topology.elements(name) or 1
 
     def _readers(self, quantizer: Quantizer) -> list[onnx.NodeProto]:
         return [node for node, _ in self.quant.topology.users(quantizer.tensor_id)]
@@ -151,6 +163,12 @@ class Rules:
         topology = self.quant.topology
         is_input = topology.origin(quantizer.tensor_id, ("Identity", "Transpose")) not in topology.producers
         return is_input and quantizer.qparams.step == 1
+
+
+def _pass_us(size: int) -> float:
+    """Of one more op over so many bytes."""
+    in_ddr = min(max(size / ON_CHIP_BYTES - 1, 0), 1)
+    return LEAST_US + size * (US_FOR_A_BYTE + 2 * in_ddr * US_FOR_A_DDR_BYTE)
 
 
 def macs(topology: Topology, node: onnx.NodeProto) -> float:

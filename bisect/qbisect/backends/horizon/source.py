@@ -1,26 +1,30 @@
 """A job that starts from a config, or from the stages of a build."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 
 from qbisect.backends.horizon import inputs
 from qbisect.backends.horizon.build import Build
-from qbisect.backends.horizon.config import INPUT, MODEL, SOURCES, HbConfig
+from qbisect.backends.horizon.calibration import as_chosen
+from qbisect.backends.horizon.config import CALIBRATION, INPUT, MODEL, HbConfig, changed
 from qbisect.backends.horizon.first_build import build_first
 from qbisect.backends.horizon.pipeline_check import check_pipeline
+from qbisect.backends.horizon.staleness import files_of
 from qbisect.backends.source import Source
 from qbisect.diagnose.premises import Objection
 from qbisect.errors import InputError
 from qbisect.evaluate.executor import CachedExecutor
 from qbisect.model.dialects.hz_ops import in_standard_ops
+from qbisect.model.layers import PREPROCESSING
 from qbisect.model.onnx_files import load_model
 from qbisect.model.pair import Pair, input_specs, output_names, reading, showing
 from qbisect.samples import InputSpec, SampleSet
 from qbisect.samples.split import Split
 from qbisect.wording import tr
+from qbisect_workers.graph.edits import Nv12Params
 from qbisect_workers.tasks.blobs import Catalog
 
 
@@ -39,13 +43,13 @@ class BuildSource(Source):
         job, build = self.job, self.build
         if build.is_ours:
             self._try_samples()
-            build_first(job, build)
+            build_first(job, build, executor, catalog)
         stages = build.stage("optimized_float"), build.stage("calibrated")
         if all(job.located(stage).is_file() for stage in stages):
             return job.located(stages[0]), job.located(stages[1])
-        if job.hb_config or _is_integer_model(job.located(job.quantized_model or Path())):
+        if _is_integer_model(job.located(job.quantized_model or Path())):
             raise InputError(
-                f"{job.hb_config or job.quantized_model}: the search needs {stages[0].name} and {stages[1].name} in "
+                f"{job.quantized_model}: the search needs {stages[0].name} and {stages[1].name} in "
                 f"{build.folder}. Copy them from the build, or run hb_mapper makertbin again."
             )
         return super().models(executor, catalog, samples_for)
@@ -60,6 +64,25 @@ class BuildSource(Source):
                     if found := self.samples(path, specs):
                         found.samples[0].read()
 
+    @property
+    def is_built(self) -> bool:  # type: ignore[override]
+        return not self.build.is_ours
+
+    def as_deployed(self, pair: Pair) -> Pair:
+        """nv12 halves the colour. The float model gets the image itself, so that loss counts against a plan."""
+        if not (self.config and self.config.preprocesses) or pair.quant.is_qdq:
+            return pair
+        settings, topology, quantizers = inputs.input_settings(self.config, pair.inputs), pair.quant.topology, []
+        for quantizer in pair.quant.quantizers:
+            fed = settings.get(topology.origin(quantizer.tensor_id, ("Identity", "Transpose")))
+            shape, old = topology.shape(quantizer.tensor_id), quantizer.qparams
+            if fed and fed.runtime == "nv12" and shape and old.step == 1:
+                axis, size = (1, shape[2:]) if shape[1] == 3 else (3, shape[1:3])
+                qparams = Nv12Params(old.scales, old.zero_points, 8, True, axis, size=(size[0] or 1, size[1] or 1))
+                quantizer = replace(quantizer, qparams=qparams)
+            quantizers.append(quantizer)
+        return replace(pair, quant=replace(pair.quant, quantizers=tuple(quantizers)))
+
     def default_target(self, pair: Pair) -> str | None:
         return self.config.compiler if self.config and not pair.quant.is_qdq else None
 
@@ -72,7 +95,7 @@ class BuildSource(Source):
         for path in (path for path in paths if path.resolve() != pair.float_path.resolve()):
             with reading(path):
                 model = in_standard_ops(load_model(path))
-            converts = any(node.name.startswith("HZ_PREPROCESS") for node in model.graph.node)
+            converts = any(node.name.startswith(PREPROCESSING) for node in model.graph.node)
             computed = {name for node in model.graph.node for name in node.output}
             if not computed >= set(outputs) and path.name != build.stage("original_float").name:
                 raise InputError(
@@ -116,14 +139,16 @@ class BuildSource(Source):
 
     @property
     def further_files(self) -> list[Path]:
-        build, config = self.build, self.config
-        built = [*map(build.stage, Build.STAGES), *build.folder.glob("*_subgraph_*.json"), build.log]
-        sources = [config.path, *(path for key in SOURCES for path in config.paths(*key))] if config else []
-        return sources if build.is_ours else [*built, *sources]
+        return files_of(self.build)
 
     @property
     def base_config(self) -> str | None:
-        return self.config.portable() if self.config else None
+        if not self.config:
+            return None
+        chosen = {} if self.config.preprocesses else as_chosen(self.build)  # quant_config.json repeats them
+        return changed(
+            self.config.portable(self.build.plan_folder), {(CALIBRATION, key): chosen[key] for key in chosen}
+        )
 
     @property
     def colours(self) -> str:

@@ -151,35 +151,21 @@ def _axpy(op: _Spelling) -> str:
     return op("Add", op("Mul", values, op("Reshape", op.x, [*op.sizes(1)[:2], 1, 1])), addend)
 
 
-def _quantize(op: _Spelling) -> str:
-    """Its codes stay floats here."""
-    most = 2.0 ** (op.given.get("bits", 8) - 1)
-    return op("Clip", op("Round", op("Div", op.x, op.node.input[1])), -most, most - 1)
-
-
-def _table(op: _Spelling) -> str:
-    places = op("Cast", op("Add", op.x, 128.0), to=onnx.TensorProto.INT64)
-    return op("Gather", op("Cast", op.node.input[1], to=onnx.TensorProto.FLOAT), places)
-
-
 SPELLINGS: dict[str, Callable[[_Spelling], str]] = {
     "GridSample": lambda op: _sampled(op, op.node.input[1], op.sizes(1)[1:3], **op.given),
     "HzAxpy": _axpy,
     "HzChannelShuffle": _channel_shuffle,
     "HzCRelu": lambda op: op("Relu", op("Concat", op.x, op("Neg", op.x), axis=1)),
     "HzCrop": _crop,
-    "HzDequantize": lambda op: op("Mul", op.x, op.node.input[1]),
     "HzGelu": _gelu,
     "HzGridSample": _spatial_transformer,
     "HzHardSwish": lambda op: op("Mul", op.x, op("HardSigmoid", op.x, alpha=1 / 6, beta=0.5)),
     "HzLayerNorm": _layer_norm,
-    "HzLut": _table,
     "HzMeanVarianceNormalization": _mean_variance,
     "HzMish": lambda op: op("Mul", op.x, op("Tanh", op("Softplus", op.x))),
     "HzNormalize": _normalize,
     "HzPad": _pad,
     "HzPreprocess": _preprocess,
-    "HzQuantize": _quantize,
     "HzReluX": lambda op: op("Clip", op.x, 0.0, op.given["clip_value"]),
     "HzResize11": _resize,
     "HzRsqrt": _rsqrt,
