@@ -11,8 +11,9 @@ import yaml  # PyYAML, which hb_mapper reads its configs with
 
 from jobs import qbisect, run_inline
 from qbisect import InputError
-from qbisect.backends.horizon.build import build_sources, caffe_as_onnx, find_build
+from qbisect.backends.horizon.build import build_sources, caffe_as_onnx
 from qbisect.backends.horizon.config import CALIBRATION, INPUT, MODEL, HbConfig, changed, merged
+from qbisect.backends.horizon.staleness import find_build
 from qbisect.cluster.parcel import make_parcel
 from qbisect.inputs import open_inputs
 from qbisect.job.options import make_job

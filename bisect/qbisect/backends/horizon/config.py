@@ -12,6 +12,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString as Quoted
 from qbisect.backends.horizon.plain_yaml import spelled_out
 from qbisect.errors import InputError
 from qbisect.job.yaml_files import check_keys, read_yaml, round_trip
+from qbisect_workers.horizon.toolchain import BUILD_OUTPUT
 
 MODEL, INPUT, CALIBRATION, COMPILER = (
     "model_parameters",
@@ -113,7 +114,7 @@ class HbConfig:
         """Mostly the Dequantize nodes, so that the user's code reads the integers of each output."""
         return any(self.get(MODEL, key) for key in ("remove_node_type", "remove_node_name"))
 
-    def portable(self, working_dir: str) -> str:
+    def portable(self, working_dir: str = BUILD_OUTPUT) -> str:
         """The text with paths that hold from any folder, building into a folder there."""
         sources = {key: Quoted(";".join(map(str, paths))) for key in SOURCES if (paths := self.paths(*key))}
         return changed(self.text, sources | {(MODEL, "working_dir"): working_dir})

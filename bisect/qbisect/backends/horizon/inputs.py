@@ -168,7 +168,7 @@ def converted(
         arrays = sample.read()
         return {name: conversion(arrays[name]) for name, conversion in conversions.items()}
 
-    return replace(samples, samples=tuple(Sample(sample.name, partial(read, sample)) for sample in samples.samples))
+    return replace(samples, samples=tuple(replace(sample, read=partial(read, sample)) for sample in samples.samples))
 
 
 def input_settings(config: HbConfig, inputs: Sequence[InputSpec]) -> dict[str, InputSettings]:

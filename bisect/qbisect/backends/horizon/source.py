@@ -64,10 +64,6 @@ class BuildSource(Source):
                     if found := self.samples(path, specs):
                         found.samples[0].read()
 
-    @property
-    def is_built(self) -> bool:  # type: ignore[override]
-        return not self.build.is_ours
-
     def as_deployed(self, pair: Pair) -> Pair:
         """nv12 halves the colour. The float model gets the image itself, so that loss counts against a plan."""
         if not (self.config and self.config.preprocesses) or pair.quant.is_qdq:
