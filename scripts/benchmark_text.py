@@ -145,12 +145,12 @@ def main() -> None:
         "wall_s": round(time.monotonic() - start),
         "cpu_s": round(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])),
     }
-    read, *judge = (piper, speak, speech_figures) if given.job == "piper" else (distilgpt2, predict, token_figures)
+    read, run, score = (piper, speak, speech_figures) if given.job == "piper" else (distilgpt2, predict, token_figures)
     feeds = [read(str(path)) for path in sorted((work / "judged").iterdir())]
     verdict = json.loads((out / "result.json").read_text())["verdict"]
     print(
         json.dumps(
-            {"job": given.job, "verdict": verdict} | figures | judged([model, out / "mixed.onnx"], feeds, *judge)
+            {"job": given.job, "verdict": verdict} | figures | judged([model, out / "mixed.onnx"], feeds, run, score)
         )
     )
 

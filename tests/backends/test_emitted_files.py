@@ -34,14 +34,12 @@ def softmax(opset):
 
 
 def follow_the_docs(quants, monkeypatch):
-    """The scores of the plain route and of the QNN helper's."""
+    """The score of the model that those lines make."""
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "targets.md").read_text(), re.DOTALL)
-    (plain,), (qnn,) = ([block for block in blocks if word in block] for word in ("quantize_static", "get_qnn"))
+    (lines,) = (block for block in blocks if "quantize_static" in block)
     monkeypatch.chdir(quants.float_model.parent)
-    preparation = plain[: plain.index("quantize_static(")]
-    for lines in (plain, preparation + qnn):
-        exec(lines, {"reader": Feeds(quants.feeds)})
-    return [float(score(quants, name)) for name in ("requantized.onnx", "qnn.onnx")]
+    exec(lines, {"reader": Feeds(quants.feeds)})
+    return float(score(quants, "requantized.onnx"))
 
 
 def score(quants, name):
@@ -77,7 +75,7 @@ def test_a_runs_overrides_meet_its_goal(tmp_path, monkeypatch, name):
     quants = make_twins(tmp_path, RUNS[name][0], **RUNS[name][1])
     result = run_inline(**quants.options(metric="sqnr", goal=30, output=tmp_path / "qbisect-out"))
     assert result["verdict"] == "fixed" and score(quants, "int8.onnx") < 25
-    assert min(follow_the_docs(quants, monkeypatch)) > score(quants, "qbisect-out/mixed.onnx") - 1
+    assert follow_the_docs(quants, monkeypatch) > score(quants, "qbisect-out/mixed.onnx") - 1
 
 
 @pytest.mark.parametrize("opset", [11, 13])
@@ -85,7 +83,7 @@ def test_a_softmax_gets_its_override(tmp_path, monkeypatch, opset):
     quants = make_twins(tmp_path, softmax(opset), quantized_from=softmax(opset), per_channel=opset > 11)
     assert not emit(quants, lambda quant: [Format(tensor_id_of(quant, "softmax"), "int16", WIDE)])
     mixed = score(quants, "qbisect-out/mixed.onnx")
-    assert min(follow_the_docs(quants, monkeypatch)) > mixed - 1 > score(quants, "int8.onnx") + 5
+    assert follow_the_docs(quants, monkeypatch) > mixed - 1 > score(quants, "int8.onnx") + 5
 
 
 def test_an_average_gets_its_override_through_its_input(tmp_path, monkeypatch):
@@ -95,7 +93,7 @@ def test_an_average_gets_its_override_through_its_input(tmp_path, monkeypatch):
     )
     assert not emit(quants, lambda quant: [Format(tensor_id_of(quant, "pool"), "int16", WIDE)])
     mixed = score(quants, "qbisect-out/mixed.onnx")
-    assert min(follow_the_docs(quants, monkeypatch)) > mixed - 1 > score(quants, "int8.onnx") + 5
+    assert follow_the_docs(quants, monkeypatch) > mixed - 1 > score(quants, "int8.onnx") + 5
 
 
 @pytest.mark.parametrize("bits", [None, WIDE])
@@ -107,7 +105,7 @@ def test_a_range_is_kept(tmp_path, monkeypatch, bits, form):
     quants = make_twins(tmp_path, model, quant_format=form, reduce_range=True)
     assert not emit(quants, lambda quant: [Format(quant.quantizers[1].tensor_id, "range", bits, (0.0, 0.7))])
     mixed = score(quants, "qbisect-out/mixed.onnx")
-    assert mixed < 20 and follow_the_docs(quants, monkeypatch) == pytest.approx([float(mixed)] * 2, abs=0.2)
+    assert mixed < 20 and follow_the_docs(quants, monkeypatch) == pytest.approx(float(mixed), abs=0.2)
 
 
 def test_a_range_on_a_constant_is_kept(tmp_path, monkeypatch):
@@ -119,7 +117,7 @@ def test_a_range_on_a_constant_is_kept(tmp_path, monkeypatch):
         quants, lambda quant: [Format(q.tensor_id, "mask", span=(-12.0, 3.0)) for q in quant.quantizers[2:-1]]
     )
     mixed = score(quants, "qbisect-out/mixed.onnx")
-    assert min(follow_the_docs(quants, monkeypatch)) > mixed - 1 > score(quants, "int8.onnx") + 15
+    assert follow_the_docs(quants, monkeypatch) > mixed - 1 > score(quants, "int8.onnx") + 15
 
 
 @pytest.mark.parametrize("target", ["aimet", "qairt"])

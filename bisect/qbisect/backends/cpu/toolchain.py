@@ -64,10 +64,7 @@ class Timed(OnnxRuntime):
         with self._lock:  # the plans share their fits, and the first one's time
             if not (plans := self._builder.plans):
                 return self._float(tr("This model has no layer that a plan could make faster in int8."))
-            index = min(int(max(quant.applied.choices(LAYERS), default=0)), len(plans) - 1)
-            ratio, float_us = self._watch.ratio(index), self._of_given.float_us
-            speed = Speed(ratio * float_us, margin_us=(self._allowed - self._watch.line(index)) * float_us)
-            return Remade(self._builder.probe(plans[index], self._is_quick), speed, ratio, choices=plans[index])
+            return self._remade(min(int(max(quant.applied.choices(LAYERS), default=0)), len(plans) - 1))
 
     def unit_us(self, given: Artefact) -> float:
         return self._of_given.float_us
@@ -81,6 +78,12 @@ class Timed(OnnxRuntime):
             return None
         if not self._builder.plans:
             return self.build(self._pair.quant, Recipe())
+        metric = self._evaluator.metric
+        for index in range(len(self._builder.plans) if self._asked < 1 else 0):  # the fastest that is of any use
+            if (plan := self._remade(index)).price > FASTER or not plan.probe:
+                break
+            if metric.score(self._evaluator.rows([plan.probe], reference=self.reference)[0]) >= metric.broken:
+                return plan
         return self._float(tr("No plan in int8 is both accurate enough and faster than float on this CPU."))
 
     def delivery(self, artefact: Artefact, given: Artefact) -> Delivery:
@@ -94,6 +97,11 @@ class Timed(OnnxRuntime):
         notes = (close,) if fits and 0 <= self._asked - artefact.price < NOISE else ()
         description = described(builder, artefact.choices, fits)
         return Delivery({MIXED: model}, (MIXED,), notes=notes, speed=times, description=description)
+
+    def _remade(self, index: int) -> Remade:
+        ratio, float_us, choices = self._watch.ratio(index), self._of_given.float_us, self._builder.plans[index]
+        speed = Speed(ratio * float_us, margin_us=(self._allowed - self._watch.line(index)) * float_us)
+        return Remade(self._builder.probe(choices, self._is_quick), speed, ratio, choices=choices)
 
     def _float(self, reason: str) -> Artefact:
         choices = tuple(Choice(layer, None) for layer in self._builder.layers)
