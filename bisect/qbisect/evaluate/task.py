@@ -153,6 +153,7 @@ def _examples(job: Job, pair: Pair, catalog: Catalog, split: Split) -> Examples:
         names,
         [_last_ops(topology, varying, name) for name in names],
         takes_tokens=any(array.dtype in (np.int32, np.int64) and array.ndim == 2 for array in first.values()),
+        in_stream=split.stream is not None,
         unread=frozenset([*dict(split.feedback), *(_picked(pair) if job.evaluate else ())]),
     )
 

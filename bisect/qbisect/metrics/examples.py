@@ -21,6 +21,7 @@ class Examples:
     names: Sequence[str] = ()  # of the outputs
     ops: Sequence[frozenset[str]] = ()  # for each output, the ops that last changed its values
     takes_tokens: bool = False  # an input holds integers
+    in_stream: bool = False  # the samples are steps in time, so a level may be a signal that moves slowly
     unread: frozenset[int] = frozenset()  # the outputs that need no estimate: fed back, or scored by the user
 
     @property

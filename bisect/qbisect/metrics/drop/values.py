@@ -107,19 +107,19 @@ def nine_in_ten(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def of_values(examples: Examples, index: int) -> Estimator:
-    arrays, name = [each[index] for each in examples.outputs], examples.name(index)
     if examples.holds_whole_numbers(index):
-        return WholeNumbers(index, name)
+        return WholeNumbers(index, examples.name(index))
     shape = examples.shapes[index]
     axes: list[int | None] = [
         a for a in range(len(shape) > 1, len(shape)) if 1 < shape[a] <= MOST_CHANNELS and examples.is_fixed(index, a)
     ]
-    fits = (_channels(index, name, arrays, axis, examples.last_ops(index)) for axis in axes or [None])
+    fits = (_channels(examples, index, axis) for axis in axes or [None])
     # The axis of the channels is the one along which the sizes differ most.
     return max(fits, key=lambda fit: np.log(np.mean(fit.variances)) - np.mean(np.log(fit.variances)))
 
 
-def _channels(index: int, name: str, arrays: Sequence[np.ndarray], axis: int | None, ops: frozenset[str]) -> Channels:
+def _channels(examples: Examples, index: int, axis: int | None) -> Channels:
+    arrays, ops = [each[index] for each in examples.outputs], examples.last_ops(index)
     tables = [_by_channel(array, axis) for array in arrays if array.size] or [np.zeros((1, 1))]
     rng = np.random.default_rng(0)
     tables = [t[:, rng.integers(t.shape[1], size=MOST_VALUES // len(t))] if t.size > MOST_VALUES else t for t in tables]
@@ -128,7 +128,7 @@ def _channels(index: int, name: str, arrays: Sequence[np.ndarray], axis: int | N
     ranges, powers = sizes.max(axis=1), np.square(values).mean(axis=1)
     tenth, quarter, median, three_quarters = np.quantile(sizes, [0.1, 0.25, 0.5, 0.75], axis=1)
 
-    variances = np.where(variances > np.square(FLOAT_ROUNDING * ranges), variances, powers)
+    variances = np.where((variances <= np.square(FLOAT_ROUNDING * ranges)) | examples.in_stream, powers, variances)
     empty = (ranges < min(EMPTY_SHARE * ranges.max(), EMPTY_RANGE)) | (variances == 0)
     variances[empty] = variances[~empty].min() if not empty.all() else 1
     # A score that hardly ever fires is on the scale of those that do.
@@ -140,7 +140,7 @@ def _channels(index: int, name: str, arrays: Sequence[np.ndarray], axis: int | N
     # A depth or a size is judged by its ratio. Values of both signs pass through 0, so some are small by chance.
     smallest = np.where(values.min(axis=1) > 0, tenth, np.where(three_quarters > DECADE * quarter, quarter, 0))
     smallest[scores | empty | (quarter == 0)] = 0
-    return Channels(index, name, axis, rounded(variances), rounded(smallest))
+    return Channels(index, examples.name(index), axis, rounded(variances), rounded(smallest))
 
 
 def _by_channel(array: np.ndarray, axis: int | None) -> np.ndarray:
