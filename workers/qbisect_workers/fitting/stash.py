@@ -1,7 +1,6 @@
 """Arrays that are kept for later: in memory within a budget, and beyond that in files."""
 
-import itertools
-import os
+import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ Kept = Callable[[], np.ndarray]  # its memory or its file is freed along with it
 
 class Stash:
     def __init__(self, folder: Path, budget_bytes: int) -> None:
-        self._folder, self.free_bytes, self._numbers = folder, budget_bytes, itertools.count()
+        self._folder, self.free_bytes = folder, budget_bytes
 
     def keep(self, array: np.ndarray, is_urgent: bool = True) -> Kept:
         """What is not needed soon goes to a file in any case."""
@@ -22,7 +21,7 @@ class Stash:
             self._take(array.nbytes)
             weakref.finalize(kept, self._take, -array.nbytes)
             return kept
-        path = self._folder / f"stash-{os.getpid()}-{next(self._numbers)}"
+        path = self._folder / f"stash-{uuid.uuid4().hex}"
         array.tofile(path)
         dtype, shape = array.dtype, array.shape
         kept = lambda: np.fromfile(path, dtype).reshape(shape)  # noqa: E731
