@@ -3,10 +3,12 @@
     benchmark.py WORK_DIR --tools TOOLS_DIR [--core N] SECTION[:MODEL,...] ...
 
 TOOLS_DIR holds judge.py and sweep.py. QBISECT_CORPUS and QBISECT_TOOLCHAIN name the built corpus and the toolchain.
+QBISECT_ZOO names the folder of zoo.py's builds.
 A peer's run takes many minutes, so it is kept in WORK_DIR and used again; delete its file to measure it again.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import resource
@@ -14,11 +16,10 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -47,11 +48,12 @@ class Bench:
     corpus: Path
     toolchain: Path
     core: int
+    old: Path | None
 
-    def timed(self, *command: object, pinned: bool = True) -> Figures:
-        """Run a command and all its children, by default on one core."""
+    def timed(self, *command: object) -> Figures:
+        """Run a command and all its children on one core."""
         before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
-        pin = ["taskset", "-c", str(self.core)] if pinned else []
+        pin = ["taskset", "-c", str(self.core)]
         with (self.work / "log").open("a") as log:
             done = subprocess.run([*pin, *map(str, command)], cwd=self.work, stdout=log, stderr=log)
         if done.returncode not in (0, 1 if command[:4] == QBISECT else 0):
@@ -75,10 +77,10 @@ class Bench:
         shutil.rmtree(self.work / name, ignore_errors=True)
         return self.work / name
 
-    def run(self, name: str, *arguments: object, workers: int = 1, pinned: bool = True) -> tuple[Figures, Figures]:
-        """The figures of a run from nothing, and its result. The CPU time leaves out Ray's workers."""
+    def run(self, name: str, *arguments: object) -> tuple[Figures, Figures]:
+        """The figures of a run from nothing, and its result."""
         out = self.fresh(name)
-        times = self.timed(*QBISECT, *arguments, "--workers", workers, "-o", out, pinned=pinned)
+        times = self.timed(*QBISECT, *arguments, "--workers", 1, "-o", out)
         result = json.loads((out / "result.json").read_text())
         return times | {"verdict": result["verdict"], "probes": result["work"]["probes"]}, result
 
@@ -191,45 +193,55 @@ def parity(bench: Bench, build: str) -> Figures:
     )
 
 
-def workers(bench: Bench, name: str, arguments: Sequence[object], pairs: int) -> Figures:
-    """One worker against two, in turn, and an estimate for more from the last pair of runs."""
-    walls = []
-    for _ in range(pairs):
-        (one, alone), (two, shared) = (bench.run(f"{name}_{n}", *arguments, workers=n, pinned=False) for n in (1, 2))
-        walls.append((one["wall_s"], two["wall_s"]))
-    return {
-        "wall_s": walls,
-        "speedup": round(median(one_s / two_s for one_s, two_s in walls), 2),
-        "same_plan": alone["overrides"] == shared["overrides"],
-        **estimate(alone["work"]["batches"], shared["work"]["batches"], two["wall_s"]),
-    }
+def watched(bench: Bench, *command: object) -> Figures:
+    """On all cores. Ray kills its processes, so their CPU time and memory are read while they run."""
+    seconds: dict[int, float] = {}
+    peak, start = 0, time.monotonic()
+    with (bench.work / "log").open("a") as log:
+        job = psutil.Popen([*map(str, command)], cwd=bench.work, stdout=log, stderr=log)
+        while job.poll() is None:
+            with suppress(psutil.Error):
+                for each in (job, *job.children(recursive=True)):
+                    seconds[each.pid] = sum(each.cpu_times()[:2])
+                    if each is job or "QbisectWorker" in "".join(each.cmdline()[:1]):
+                        own = [each] if each is job and "1" not in command[-1:] else [each, *each.children(True)]
+                        peak = max(peak, sum(process.memory_info().rss for process in own))
+            time.sleep(0.2)
+    if job.returncode not in (0, 1):
+        sys.exit(f"{command} failed: see {bench.work / 'log'}")
+    wall_s = time.monotonic() - start
+    return {"wall_s": round(wall_s, 1), "cpu_s": round(sum(seconds.values()), 1), "worker_mib": peak >> 20}
 
 
-def estimate(alone: Sequence[Figures], shared: Sequence[Figures], shared_wall_s: float) -> Figures:
-    """Deal each batch of a one-worker run over more workers. A two-worker run tells what that costs."""
-    few, more = (np.array([sum(batch["task_seconds"]) for batch in run]) for run in (alone, shared))
-    tasks, inferences = np.array([(len(batch["task_seconds"]), batch["inferences"]) for batch in alone]).T
-    slowdown = more[tasks > 1].sum() / few[tasks > 1].sum()  # of a core while the other is busy
-    split_s = max((more - slowdown * few)[tasks == 1].mean(), 0)  # to build a probe's sessions once more
-    serial_s = shared_wall_s - more.sum() / 2
-
-    def wall_s(count: int) -> float:
-        ways = np.minimum(count, inferences)
-        return round(serial_s + ((slowdown * few + split_s * np.maximum(ways - tasks, 0)) / ways).sum(), 1)
-
-    limits = {"serial_s": serial_s, "split_s": split_s, "slowdown": slowdown, "batches": len(alone)}
-    return {name: round(value, 2) for name, value in limits.items()} | {
-        "estimate_s": {count: wall_s(count) for count in (2, 8, 32, 128)}
-    }
+def scaling_job(bench: Bench, name: str) -> list[object]:
+    if name == "qdq":
+        return [*bench.pair("fastestdet"), "--remedies", "all", "--goal", 18]
+    if name == "x5":
+        return ["--hb-config", bench.corpus / "fastestdet/x5_int8/model.yaml", "--max-latency", "1.1x"]
+    folder = Path(os.environ["QBISECT_ZOO"]).absolute() / name
+    return ["--hb-config", folder / "model.yaml", "--samples", folder / "samples", "--max-latency", "1.1x"]
 
 
-def qdq_workers(bench: Bench, model: str) -> Figures:
-    return workers(bench, "workers", (*bench.pair(model), "--metric", "sqnr"), pairs=5)
+def speed(bench: Bench, row: str) -> Figures:
+    """A row is JOB/WORKERS, or JOB/WORKERS/old for the release that --old names."""
+    name, count, *old = row.split("/")
+    if old and not bench.old:
+        return {}
+    out, program = bench.fresh(f"speed_{row.replace('/', '_')}"), (bench.old, "run") if old else QBISECT
+    figures = watched(bench, *program, *scaling_job(bench, name), "-o", out, "--workers", count)
+    figures["overrides"] = len(json.loads((out / "result.json").read_text())["overrides"])
+    if name == "qdq":
+        figures["sha256"] = hashlib.sha256((out / "mixed.onnx").read_bytes()).hexdigest()[:12]
+        return figures | bench.judge("qdq", "fastestdet", out / "mixed.onnx")
+    return figures | (built_and_judged(bench, "fastestdet", out) if name == "x5" else {})
 
 
-def x5_workers(bench: Bench, model: str) -> Figures:
-    config = bench.corpus / model / "x5_int8/model.yaml"
-    return workers(bench, "x5_workers", ("--hb-config", config, "--metric", "sqnr"), pairs=1)
+def replay(bench: Bench, row: str) -> Figures:
+    """A row is JOB/WORKERS. benchmark_replay.py has the method."""
+    name, count = row.split("/")
+    script = Path(__file__).with_name("benchmark_replay.py")
+    command = (sys.executable, script, count, "--", *scaling_job(bench, name), "-o", bench.fresh("replay"))
+    return json.loads(subprocess.run([*map(str, command)], check=True, capture_output=True).stdout.splitlines()[-1])
 
 
 def memory(bench: Bench, model: str) -> Figures:
@@ -289,8 +301,8 @@ SECTIONS: dict[str, tuple[Callable[[Bench, str], Figures], str]] = {
     ),
     "goal": (goal, "ppocr_det/22,fastestdet/18"),
     "parity": (parity, "fastestdet/x5_int8,ppocr_det/x5_int8,ppocr_det/x5_default,ppocr_rec/x5_int8,yolov5n/x5_int8"),
-    "workers": (qdq_workers, "ppocr_det"),
-    "x5_workers": (x5_workers, "ppocr_det"),
+    "speed": (speed, "qdq/1,qdq/2,qdq/2/old,x5/1,x5/2,x5/2/old,yolov5n_raw/2,yolov5n_raw/2/old"),
+    "replay": (replay, "qdq/1,qdq/2,qdq/8,qdq/32,x5/1,x5/2,x5/8,x5/32"),
     "memory": (memory, "yolov5n"),
     "depth": (depth, "200,2000"),
 }
@@ -302,6 +314,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="+", help=", ".join(SECTIONS))
     parser.add_argument("--tools", type=Path, required=True)
     parser.add_argument("--core", type=int, default=0)
+    parser.add_argument("--old", type=Path, help="the qbisect command of a release to compare with")
     args = parser.parse_intermixed_args()
     args.work.mkdir(parents=True, exist_ok=True)
     places = (args.work, args.tools, *(Path(os.environ[name]) for name in ("QBISECT_CORPUS", "QBISECT_TOOLCHAIN")))
@@ -310,7 +323,7 @@ def main() -> None:
         name, _, models = section.partition(":")
         measure, defaults = SECTIONS[name]
         for model in (models or defaults).split(","):
-            figures = measure(Bench(work, tools, corpus, toolchain, args.core), model)
+            figures = measure(Bench(work, tools, corpus, toolchain, args.core, args.old and args.old.absolute()), model)
             print(name, model, json.dumps(figures), flush=True)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 import qbisect
 import qbisect_workers
-from qbisect.job.progress import Progress
+from qbisect.job.progress import BUILDS, INFERENCES, Progress
 from qbisect_workers.pool.protocol import Done, Pool, Request, Urgency
 from qbisect_workers.runtimes.cpus import TIMING
 from qbisect_workers.runtimes.sessions import Arrays
@@ -70,6 +70,7 @@ class Flight:
     inferences: int = 1
     effort: int = 1  # for the progress bar
     keep: Callable[[Any], bool] = lambda _: True
+    kind: str = INFERENCES
     waiters: list[Scope] = field(default_factory=list)
     is_expected: bool = False  # by the progress bar
     outcome: dict[str, Any] | BaseException | None = None
@@ -134,7 +135,8 @@ class CachedExecutor:
         def plan(missing: set[str]) -> Iterator[Flight]:
             for key, task in dict(zip(keys, tasks, strict=True)).items():
                 if key in missing:
-                    yield Flight(Request(task), [key], lambda arrays: [arrays], 1, effort, keep)
+                    kind = BUILDS if resource_of(task) and effort > 1 else INFERENCES
+                    yield Flight(Request(task), [key], lambda arrays: [arrays], 1, effort, keep, kind)
 
         found = self._obtain(keys, plan)
         return [unpack(value) if isinstance(value := found[key], bytes) else dict(value) for key in keys]
@@ -268,7 +270,7 @@ class CachedExecutor:
                 is_needed = any(not scope.is_ahead for scope in flight.waiters)
                 urgency = Urgency.NOW if is_needed else Urgency.AHEAD if flight.waiters else Urgency.DROPPED
                 if is_needed != flight.is_expected:
-                    self.progress.expect(flight.effort if is_needed else -flight.effort)
+                    self.progress.expect(flight.effort if is_needed else -flight.effort, flight.kind)
                 if urgency is not flight.request.urgency:
                     changed.add(flight)
                 flight.request.urgency, flight.is_expected = urgency, is_needed
@@ -300,9 +302,9 @@ class CachedExecutor:
             del self._flights[key]
         self._changed.notify_all()
         if flight.is_expected and isinstance(outcome, dict):
-            self.progress.advance(flight.effort)
+            self.progress.advance(flight.effort, flight.kind)
         elif flight.is_expected:
-            self.progress.expect(-flight.effort)
+            self.progress.expect(-flight.effort, flight.kind)
 
     def _load(self, key: str) -> bytes | None:
         row = self._db.execute("SELECT value FROM results WHERE key = ?", (key,)).fetchone()

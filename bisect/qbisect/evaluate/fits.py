@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from qbisect.evaluate.executor import CachedExecutor
+from qbisect.job.progress import FIT_PASSES
 from qbisect_workers.fitting.layers import Layer, Step
 from qbisect_workers.fitting.sums import QUARTERS, SHARDS, merged
 from qbisect_workers.graph.edits import Edit, apply_edits
@@ -22,7 +23,6 @@ from qbisect_workers.tasks.worker import Subject
 
 # Of a layer's input, over all samples. Four times the rows fitted FastestDet and MobileNetV3 no better.
 ROWS_FOR_AN_INPUT, LEAST_ROWS, MOST_VALUES = 32, 2**12, 2**23
-PASSES = 4  # a fit's worth in inferences for each sample, for the progress bar
 
 _FITS = itertools.count()
 
@@ -49,7 +49,7 @@ def fit_layers(
     count = min(executor.pool.size, SHARDS, len(samples))
     groups = [tuple(shards[SHARDS * index // count : SHARDS * (index + 1) // count]) for index in range(count)]
     home, stages, found = next(_FITS) * count, tuple[Stage, ...](), Arrays()
-    effort = math.ceil(PASSES * len(samples) / len(layers))
+    effort = math.ceil(FIT_PASSES * len(samples) / len(layers))
     for number, (layer, before) in enumerate(_stages(model, edits, Stored.from_brief(swaps), layers, found), 1):
         stages += tuple(Stage(catalog.add(content), alive) for content, alive in before)
         solve = Solve(subject, layer, tuple(steps), digest(repr((targets, stages, shards)).encode()))

@@ -13,7 +13,7 @@ from qbisect.inputs import Inputs
 from qbisect.job.progress import DIAGNOSING, PLANNING
 from qbisect.model.recipe import Recipe
 from qbisect.remedies import round_of
-from qbisect.remedies.protocol import Remedy, Stage, cost_of
+from qbisect.remedies.protocol import Remedy, Stage, cost_of, fit_samples
 from qbisect.search import start
 from qbisect.search.latency import Limit
 from qbisect.search.rank import Ranking
@@ -41,6 +41,8 @@ class Search:
         """What was built by then, on the monotonic clock, is all that counts."""
         executor = self.trials.evaluator.executor
         executor.deadline = deadline
+        fitted = len(fit_samples(self.trials.evaluator.samples))
+        executor.progress.expect_rounds([fitted if any(r.remakes for r in each) else 0 for each in self._rounds])
         try:
             self._run()
         except OutOfTime:

@@ -2,7 +2,9 @@
 
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -10,23 +12,37 @@ import numpy as np
 Kept = Callable[[], np.ndarray]  # its memory or its file is freed along with it
 
 
+class _File:
+    def __init__(self, path: Path, arrays: Sequence[np.ndarray]) -> None:
+        self._path = path
+        weakref.finalize(self, path.unlink, missing_ok=True)
+        with path.open("wb") as file:
+            file.writelines(np.ascontiguousarray(array).data for array in arrays if array.size)
+
+    def read(self, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        return np.fromfile(self._path, dtype, int(np.prod(shape)), offset=offset).reshape(shape)
+
+
 class Stash:
     def __init__(self, folder: Path, budget_bytes: int) -> None:
-        self._folder, self.free_bytes = folder, budget_bytes
+        self._folder, self._free_bytes = folder, budget_bytes
 
-    def keep(self, array: np.ndarray, is_urgent: bool = True) -> Kept:
-        """What is not needed soon goes to a file in any case."""
-        if array.nbytes <= self.free_bytes and is_urgent:
-            kept = lambda: array  # noqa: E731
-            self._take(array.nbytes)
-            weakref.finalize(kept, self._take, -array.nbytes)
-            return kept
-        path = self._folder / f"stash-{uuid.uuid4().hex}"
-        array.tofile(path)
-        dtype, shape = array.dtype, array.shape
-        kept = lambda: np.fromfile(path, dtype).reshape(shape)  # noqa: E731
-        weakref.finalize(kept, path.unlink, missing_ok=True)
+    def keep(self, array: np.ndarray) -> Kept:
+        if array.nbytes > self._free_bytes:
+            return self.write([array])[0]
+
+        def kept() -> np.ndarray:
+            return array
+
+        self._take(array.nbytes)
+        weakref.finalize(kept, self._take, -array.nbytes)
         return kept
 
+    def write(self, arrays: Sequence[np.ndarray]) -> list[Kept]:
+        """Into one file."""
+        file = _File(self._folder / f"stash-{uuid.uuid4().hex}", arrays)
+        offsets = accumulate((array.nbytes for array in arrays), initial=0)
+        return [partial(file.read, at, array.dtype, array.shape) for array, at in zip(arrays, offsets, strict=False)]
+
     def _take(self, size: int) -> None:
-        self.free_bytes -= size
+        self._free_bytes -= size

@@ -56,6 +56,26 @@ class Sums:
         return _products(self.values, self.inputs) if self.count < self.inputs else self.values
 
 
+class RunningSums:
+    """Of one group's inputs, from rows that come a few at a time. BLAS is far quicker on many."""
+
+    def __init__(self) -> None:
+        self._sums: Sums | None = None
+        self._waiting: list[np.ndarray] = []
+
+    def add(self, rows: np.ndarray) -> None:
+        self._waiting.append(rows)
+        if sum(each.shape[1] for each in self._waiting) >= len(rows):
+            self.total()
+
+    def total(self) -> Sums | None:
+        if self._waiting:
+            rows, self._waiting = np.hstack(self._waiting, dtype=np.float32), []
+            new = Sums.of(rows[None], len(rows))
+            self._sums = self._sums + new if self._sums else new
+        return self._sums
+
+
 def merged(parts: Mapping[int, Sums | None]) -> dict[int, Sums | None]:
     """Adds siblings, up to the quarters. The order is the tree's, whoever adds which. None stands for no rows."""
     parts = dict(parts)

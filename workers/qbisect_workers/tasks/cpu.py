@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from qbisect_workers.fitting.solve import gptq
+from qbisect_workers.fitting.sums import RunningSums, Sums
 from qbisect_workers.graph.cpu_layers import Layer, linear_maps
 from qbisect_workers.graph.cpu_nodes import as_edits
 from qbisect_workers.graph.cpu_weights import with_weights
@@ -68,26 +69,25 @@ class Gptq:
     def run(self, worker: Worker) -> Arrays:
         simulator, found = worker.simulator(self.subject), Arrays()
         fits = {layer: worker.arrays(fit) for layer, fit in self.layers}
-        products, counts = dict.fromkeys(fits, np.zeros((), np.float32)), dict.fromkeys(fits, 0)
+        sums = {layer: RunningSums() for layer in fits}
         inputs = [(layer, copy.input) for layer in fits for copy in layer.copies]
         for sample in self.samples:
             for arrays in simulator.trace({}, worker.arrays(sample), {name for _, name in inputs}):
                 for layer, name in (each for each in inputs if each[1] in arrays and arrays[each[1]].size):
                     fit = fits[layer]
                     rows = _rows(arrays[name], layer.axis) - fit.get("mean", fit.get("shift", 0))
-                    rows *= fit.get("factor", 1)
-                    products[layer], counts[layer] = products[layer] + rows.T @ rows, counts[layer] + len(rows)
+                    sums[layer].add((rows * fit.get("factor", 1)).T)
         for index, (layer, fit) in enumerate(fits.items()):
-            rounding = partial(_spread, products.pop(layer), counts[layer])
+            total = sums.pop(layer).total()
+            rounding = partial(_rounded, total) if total else np.round
             whole = with_weights(fit, linear_maps(simulator.extractor.model.graph, layer), rounding)
             found |= {f"{index}:{key}": values for key, values in whole.items()}
         return found
 
 
-def _spread(products: np.ndarray, rows: int, steps: np.ndarray) -> np.ndarray:
-    exact = steps.T[None].astype(float)
-    limit = np.broadcast_to(127.0, exact.shape)
-    return gptq(exact, products[None].astype(float), rows, -limit, limit)[0].T
+def _rounded(sums: Sums, steps: np.ndarray) -> np.ndarray:
+    limit = np.broadcast_to(127.0, steps.T[None].shape)
+    return gptq(steps.T[None], sums.products(np.zeros((1, sums.inputs))), sums.count, -limit, limit)[0].T
 
 
 def _rows(values: np.ndarray, axis: int) -> np.ndarray:

@@ -108,9 +108,9 @@ class Gather:
                     shape = array.shape[:1] + array.shape[2:]
                     found.setdefault(name, []).append((shape, at, values[:, at]))
         columns = {name: list(map(list, zip(*each, strict=True))) for name, each in found.items()}
+        kept = _stash(worker).write([np.hstack(values) for _, _, values in columns.values()])
         return {
-            name: Taken(shapes, at, _stash(worker).keep(np.hstack(values), is_urgent=False))
-            for name, (shapes, at, values) in columns.items()
+            name: Taken(columns[name][0], columns[name][1], values) for name, values in zip(columns, kept, strict=True)
         }
 
     def _sums(self, shard: Shard, weights: np.ndarray, bias: np.ndarray | None) -> Sums | None:
