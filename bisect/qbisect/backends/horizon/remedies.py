@@ -1,8 +1,10 @@
 """The remedies that only hb_mapper has."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
+
+import numpy as np
 
 from qbisect.backends.horizon.compiler import Compiler
 from qbisect.backends.horizon.offsets import Linked, candidates, with_offsets
@@ -12,7 +14,7 @@ from qbisect.diagnose.findings import Findings
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Format, Recipe, Step
 from qbisect.model.revision import noting
-from qbisect.remedies.equalising import Equalise
+from qbisect.remedies.equalising import Equalise, channel_spreads
 from qbisect.remedies.protocol import Draft, Move, Remedy, Stage
 from qbisect.wording import tr
 
@@ -46,22 +48,33 @@ class Pinning(Remedy):
         return ""
 
 
+@dataclass(frozen=True)
 class Gates(Remedy):
     """A HardSwish or SiLU as `x * gate(x)`, so that its channels can be equalised."""
 
     name, cures, changes_weights, stage = "gates", ("rounding",), True, Stage.REWRITE
+    most_even: float = 1.0  # the range of a typical channel over the widest, up to which a split may gain
 
     def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
-        return super().in_round(names, remakes) if Equalise.name in names else None
+        if not (super().in_round(names, remakes) and Equalise.name in names):
+            return None
+        return Gates(1 / 3 if Asymmetric.name in names else 1)  # a split loses the offset's half step, and rounds more
 
     def propose(self, findings: Findings, backend: Backend) -> list[Move]:
-        quant = findings.evaluator.quant
+        quant, found = findings.evaluator.quant, gated_convs(findings.evaluator.quant)
+        spreads = channel_spreads(findings.evaluator, [around[1] for around in found.values()]) if found else {}
+
+        def evenness(tensor_id: str) -> float:
+            ranges = np.abs(spreads[tensor_id][:, :2]).max(axis=(0, 1))
+            return np.exp(np.log(ranges[ranges > 0] / ranges.max()).mean()) if ranges.any() else 1
+
         return [
             Move(
                 Recipe.of((Format(each, self.name) for each in around), [Step(self.name, node)]),
                 cast("HbMapper", backend).rules(quant).gate_cost(around[0]),
             )
-            for node, around in gated_convs(quant).items()
+            for node, around in found.items()
+            if evenness(around[1]) <= self.most_even
         ]
 
     def apply(self, draft: Draft, recipe: Recipe) -> Draft:
