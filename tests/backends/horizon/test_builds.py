@@ -10,10 +10,11 @@ import pytest
 import yaml  # PyYAML, which hb_mapper reads its configs with
 
 from jobs import qbisect, run_inline
-from qbisect import InputError
+from qbisect import InputError, schema
+from qbisect.backends import backend_named
 from qbisect.backends.horizon.build import warnings_by_node
 from qbisect.backends.horizon.config import merged
-from qbisect.backends.horizon.inputs import Conversion
+from qbisect.backends.horizon.inputs import Conversion, calibration_samples, converted
 from qbisect.backends.horizon.integer import find_anchors
 from qbisect.backends.horizon.rewriting import Rewrite, Rewriter
 from qbisect.inputs import open_inputs
@@ -26,7 +27,6 @@ from qbisect.model.pair import output_names
 from qbisect_workers.horizon.toolchain import Toolchain
 from qbisect_workers.runtimes.sessions import OrtSession
 from qbisect_workers.runtimes.simulator import Simulator
-from qbisect_workers.tasks.blobs import unpack
 
 
 def inputs_of(folder):
@@ -34,7 +34,8 @@ def inputs_of(folder):
 
 
 def run_on(folder, **options):
-    return run_inline(hb_config=folder / "model.yaml", output=folder.parent / "out", **options)
+    defaults = {"remedies": "int16"} | ({} if "goal" in options else {"recover": 0.8})
+    return run_inline(hb_config=folder / "model.yaml", output=folder.parent / "out", **defaults | options)
 
 
 def emitted(folder):
@@ -91,7 +92,8 @@ def test_an_op_that_cannot_be_run_is_named(build):
 def test_calibration_files_are_converted_as_hb_mapper_converts_them(build):
     folder = build("two_pictures")
     case, vendor = inputs_of(folder), np.load(folder / "vendor.npz")
-    sample = unpack(case.catalog.read(case.samples.search[0]))
+    config, specs = case.source.config, case.pair.inputs
+    sample = converted(calibration_samples(config, specs), config, specs, as_calibrated=True).samples[0].read()
     np.testing.assert_array_equal(sample["template"], vendor["input template"])
     differences = np.abs(sample["camera"] - vendor["input camera"])
     assert differences.max() <= 1 and differences.mean() < 0.01  # a sum may fall on either side of a whole number
@@ -103,7 +105,7 @@ def test_calibration_files_are_converted_as_hb_mapper_converts_them(build):
         ("rgb", "rgb", False, [127, -128, -128]),
         ("bgr", "rgb", False, [-128, -128, 127]),
         ("rgb", "yuv444", False, [-51.755, -43.095, 127.5]),
-        ("bgr", "nv12", False, [-99, 127, -21]),
+        ("bgr", "nv12", False, [-98.93, 127.5, -20.655]),
         ("rgb", "nv12", True, [-46.465, -37.74, 111.945]),
         ("yuv444", "nv12", False, [127, -128, -128]),
         ("featuremap", "featuremap", False, [255, 0, 0]),
@@ -120,8 +122,7 @@ def test_without_a_toolchain_the_plan_is_merged_and_called_unverified(build):
     edit_config(folder, ("  march:", earlier), ("O0", "O3  # for the release"))
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     result, config = run_on(folder), emitted(folder)
-    assert (result["verdict"], result["verified"]) == ("fixed", False)
-    assert any("UNVERIFIED" in note for note in result["notes"])
+    assert (result["verdict"], result["verified"]) == ("out_of_reach", False) and result["ship"] == "not_yet"
     assert config["model_parameters"]["node_info"] == {"Conv_8": {"ON": "BPU"}, "Conv_5": {"InputType0": "int16"}}
     assert config["model_parameters"]["onnx_model"] == str(folder / "tiny.onnx")
     assert config["compiler_parameters"]["optimize_level"] == "O3"
@@ -148,16 +149,25 @@ def test_the_x3_gets_run_on_cpu_and_is_told_the_cost(build):
 def test_hb_compile_gets_a_quant_config(build):
     folder = build("uneven")
     run_on(folder)
+    calibration = {"calibration_type": "max", "max_percentile": 1, "per_channel": False, "asymmetric": False}
     assert qbisect("emit", folder.parent / "out", "--target", "hb_compile").returncode == 0
     assert json.loads((folder.parent / "out/quant_config.json").read_text()) == {
-        "node_config": {"Conv_5": {"input0": "int16"}}
+        "model_config": {"activation": calibration},
+        "node_config": {"Conv_5": {"qtype": "int16"}},
     }
+
+
+def test_hb_compile_sets_an_output_in_its_model_config():
+    output = schema.Override.model_construct(node="last", bits=16, remedy="int16", readers=[])
+    config = json.loads(backend_named("hb_compile").config(schema.Prescription.model_construct(overrides=[output])))
+    assert config["model_config"]["model_output_type"] == "int16" and not config["node_config"]
 
 
 def test_the_original_and_the_integer_model_lead_to_their_siblings(build):
     folder = build("uneven")
     paths = {"float_model": folder / "tiny.onnx", "quantized_model": folder / "model_output/tiny_quantized_model.onnx"}
-    assert run_inline(**paths, output=folder.parent / "two")["overrides"] == run_on(folder)["overrides"]
+    two = run_inline(**paths, output=folder.parent / "two", remedies="int16", recover=0.8)
+    assert two["overrides"] == run_on(folder)["overrides"]
     (folder / "model_output/tiny_calibrated_model.onnx").unlink()
     with pytest.raises(InputError, match=r"needs tiny_optimized_float_model.onnx and tiny_calibrated_model.onnx"):
         run_inline(**paths)
@@ -169,6 +179,7 @@ def test_an_optimizer_that_changed_the_model_is_not_quantization(build):
     model = onnx.load(path)
     next(node for node in model.graph.node if node.op_type == "Relu").op_type = "Abs"
     onnx.save(model, path)
+    onnx.save(model, folder / "tiny.onnx")
     result = run_on(folder)
     assert result["verdict"] == "not_quantization"
     assert path.name in result["summary"]

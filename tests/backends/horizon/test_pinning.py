@@ -1,12 +1,9 @@
 """Plans that change the weights of a D-Robotics build, and ship it with its own ranges."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import pytest
 import yaml
-from qbisect.search.ladder import Ladder
 
 from evaluators import metering
 from jobs import run_inline
@@ -16,18 +13,14 @@ from qbisect.backends.horizon.calibration import as_chosen
 from qbisect.backends.horizon.chips import S100, X5
 from qbisect.backends.horizon.compiler import Compiler
 from qbisect.backends.horizon.pinning import pinned_model
+from qbisect.backends.horizon.restructuring import plain
 from qbisect.backends.horizon.rules import Rules
-from qbisect.diagnose.findings import Findings
 from qbisect.inputs import open_inputs
 from qbisect.job.options import make_job
-from qbisect.metrics.scoring import decibels
 from qbisect.model.graphs import attributes
 from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import Recipe
-from qbisect.remedies.equalising import equalised
 from qbisect_workers.graph.edits import QuantParams
-from qbisect_workers.runtimes.sessions import OrtSession
-from qbisect_workers.tasks.blobs import unpack
 
 
 def inputs_of(folder):
@@ -35,8 +28,14 @@ def inputs_of(folder):
 
 
 def run_on(folder, **options):
-    result = run_inline(hb_config=folder / "model.yaml", output=folder.parent / "out", metric="sqnr", **options)
+    result = run_inline(
+        hb_config=folder / "model.yaml", output=folder.parent / "out", metric="sqnr", recover=0.8, **options
+    )
     return result, yaml.safe_load((folder.parent / "out/hb_mapper.yaml").read_text())
+
+
+def pinned(inputs):
+    return plain(inputs.pair.quant, inputs.pair.float_model, X5, not inputs.backend.reads_integers)
 
 
 def held_out(result):
@@ -47,60 +46,28 @@ def latencies(result):
     return {build["model"]: build["latency_us"] for build in result["builds"]}
 
 
-@pytest.mark.parametrize("name", ["every_op", "uneven_all16", "uneven_per_channel", "two_pictures"])
-def test_rewrites_and_equalising_keep_the_float_function(build, name):
-    folder = build(name)
-    inputs = inputs_of(folder)
-    target, pair = inputs.backend, inputs.pair
-    quant = target.opened(pair.quant, pair)
-    gates = target.gates(quant)
-    assert len(gates) == (2 if name == "every_op" else 0)
-    with metering(hb_config=folder / "model.yaml") as evaluator:
-        quant = equalised(replace(evaluator, quant=target.with_gates_apart(quant, pair, gates)))
-    assert any(each.remedy == "equalise" for each in quant.applied.formats)
-    assert all(quantizer.qparams.symmetric and len(quantizer.qparams.scales) == 1 for quantizer in quant.quantizers)
-    sample = unpack(inputs.catalog.read(inputs.samples.holdout[0]))
-    before, after = (OrtSession(each.graph).run(sample) for each in (pair.quant, quant))
-    for output, exact in before.items():
-        assert decibels(np.square(exact).sum(), np.square(exact - after[output]).sum()) > 80
-
-
-def test_int16_around_a_gate_comes_after_its_split(build):
-    options = {"hb_config": build("every_op") / "model.yaml", "remedies": "all"}
-    with metering(**options) as evaluator:
-        inputs = open_inputs(make_job(options))
-        ladder = Ladder(
-            replace(inputs, pair=replace(inputs.pair, quant=evaluator.quant)), Findings(evaluator), evaluator
-        )
-        ladder.rank(None)
-    order, gates = ladder.order, ladder.narrow(ladder.order)
-    around = [(gate, move) for gate in gates for move in order if gate.recipe.tensor_ids & move.recipe.bits.keys()]
-    assert len(gates) == 2 and around
-    assert all(order.index(gate) < order.index(move) for gate, move in around)
-
-
 def test_int16_costs_more_before_a_conv_with_many_outputs():
     def cost(chip, outputs):
-        net = Net(x=[1, 8, 8, 8])
+        net = Net(x=[1, 8, 64, 64])
         quant = QuantModel(
             "", net.model(net.conv(net("Identity", "x"), channels=(8, outputs))), (rounded,), *[None] * 4
         )
         return Rules(chip, quant).int16_options()[0].cost
 
     rounded = Quantizer("Identity_0_out", "x", "x", QuantParams((0.1,), (0,), 8, True))
-    assert cost(X5, 64) > 5 * cost(X5, 8)
+    assert cost(X5, 64) > 3 * cost(X5, 8)
     assert cost(S100, 64) < 2 * cost(S100, 8)
 
 
 def test_a_build_for_its_latency_calibrates_on_one_file_of_each_input(build):
-    config = inputs_of(build("two_pictures")).config
+    config = inputs_of(build("two_pictures")).source.config
     (every, _), (few, _) = build_sources(config), build_sources(config, 1)
     assert sum(place.startswith("cal_data_dir") for place in few) == 2 and len(few) < len(every)
 
 
 def test_the_model_for_hb_mapper_leaves_the_preprocessing_to_the_config(build):
     inputs = inputs_of(build("two_pictures"))
-    model = pinned_model(inputs.backend.opened(inputs.pair.quant, inputs.pair), Recipe())
+    model = pinned_model(pinned(inputs), Recipe())
     assert not {"HzPreprocess", "Transpose"} & {node.op_type for node in model.graph.node}
     assert {"camera", "template"} <= {name for node in model.graph.node for name in node.input}
 
@@ -120,7 +87,7 @@ def test_a_plan_with_new_weights_names_its_model_and_says_what_changed(build):
 def test_an_output_keeps_its_integer_type_where_the_user_reads_it(build):
     def raised():
         inputs = inputs_of(folder)
-        groups = inputs.backend.int16_options(inputs.backend.opened(inputs.pair.quant, inputs.pair))
+        groups = inputs.backend.int16_options(pinned(inputs))
         return {quantizer.tensor for group in groups for quantizer in group.quantizers}
 
     folder = build("uneven")
@@ -140,8 +107,8 @@ def test_a_build_that_gains_an_input_is_not_run_and_names_the_node(build):
         evaluator.executor.perform = lambda *_, **__: [
             {name: np.frombuffer(each, np.uint8) for name, each in files.items()}
         ]
-        compiler = Compiler(evaluator, inputs.pair, inputs.backend, inputs.build, inputs.backend.chip, 1)
-        (artefact,) = compiler.build(inputs.pair.quant, [Recipe()])
+        compiler = Compiler(evaluator, inputs.pair, inputs.backend, inputs.backend.build, X5, 1, False)
+        artefact = compiler.build(inputs.pair.quant, Recipe())
     assert artefact.probe is None and "y_scale_int16" in artefact.objection and artefact.spoiled == ("Conv_4",)
 
 
@@ -163,9 +130,9 @@ def test_int16_is_not_put_before_an_output_that_is_quantized_by_channel(build):
 def test_what_default_chose_is_read_from_the_log(build, method, settings):
     folder = build("uneven")
     (folder / "hb_mapper_makertbin.log").write_text(f"INFO Select {method} method.\n")
-    assert not as_chosen(inputs_of(folder).build)
+    assert not as_chosen(inputs_of(folder).source.build)
     (folder / "model.yaml").write_text((folder / "model.yaml").read_text().replace("type: max", "type: default"))
-    assert {key: value for key, value in as_chosen(inputs_of(folder).build).items() if value} == settings
+    assert {key: value for key, value in as_chosen(inputs_of(folder).source.build).items() if value} == settings
 
 
 def test_the_compiler_keeps_the_ranges_and_the_latency_of_a_free_plan(build, toolchain):

@@ -131,7 +131,8 @@ def test_a_model_that_scales_its_own_pixels_needs_no_scale_value(check):
     assert "scales its pixels itself" in check(lambda x: x, floats=[model])[0].finding
 
 
-def test_a_run_stops_before_the_search(build, tmp_path):
+def test_a_run_stops_before_the_search(build, tmp_path, monkeypatch):
+    monkeypatch.setattr("qbisect.backends.horizon.staleness._why_stale", lambda _: None)  # as if built from this data
     folder = build("caffe")
     for file in (folder / "cal_x").iterdir():
         ((np.fromfile(file, np.uint8) - np.float32(117)) * 0.017).tofile(file)

@@ -18,6 +18,7 @@ from qbisect.cluster.parcel import make_parcel
 from qbisect.inputs import open_inputs
 from qbisect.job.options import make_job
 from qbisect_workers.horizon.toolchain import BUILD_CONFIG, Toolchain
+from qbisect_workers.runtimes.sessions import ModelError
 
 SPELLED = """\
 model_parameters:
@@ -82,7 +83,7 @@ def test_a_nash_e_config_gets_a_quant_config(build, tmp_path):
 
 def test_a_caffe_build_gets_a_plan_in_its_own_config(build, tmp_path):
     folder = build("caffe")
-    run_inline(hb_config=folder / "model.yaml", output=tmp_path / "out")
+    run_inline(hb_config=folder / "model.yaml", output=tmp_path / "out", remedies="int16", recover=0.8)
     model = yaml.safe_load((tmp_path / "out/hb_mapper.yaml").read_text())[MODEL]
     assert model["node_info"] and model["caffe_model"] == str(folder / "tiny.caffemodel")
 
@@ -114,7 +115,7 @@ def test_a_config_is_built_once_behind_a_prefix_and_no_file_of_the_users_changes
     assert contents(unbuilt) == before and not contents(inside)
 
     job = make_job({"hb_config": unbuilt / "model.yaml", "output": out})  # with no toolchain, so it cannot build
-    assert open_inputs(job).build.is_ours
+    assert open_inputs(job).source.build.is_ours
     (unbuilt / "cal_x/00.bin").unlink()
     with pytest.raises(InputError, match="finds no hb_mapper"):
         open_inputs(job)
@@ -139,7 +140,7 @@ def test_a_first_build_that_fails_gives_hb_mappers_reason(unbuilt, toolchain, tm
     ],
 )
 def test_a_first_build_that_cannot_start_says_why(unbuilt, tmp_path, changes, command, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises((InputError, ModelError), match=message):  # a run turns the second into the first
         run_inline(hb_config=edit(unbuilt, changes), toolchain_command=command, output=tmp_path / "out")
 
 
