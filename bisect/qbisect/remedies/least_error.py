@@ -14,7 +14,7 @@ from qbisect.model.quant_model import Quantizer, QuantizerGroup, QuantModel
 from qbisect.model.recipe import WIDE, Recipe, Span
 from qbisect.model.revision import noting, revised
 from qbisect.model.useful import ALL, possible_range, useful_ranges
-from qbisect.remedies.protocol import Draft, Remedy, Stage, fit_samples
+from qbisect.remedies.protocol import Draft, Remedy, Stage
 from qbisect.wording import tr
 from qbisect_workers.graph.edits import QuantParams
 from qbisect_workers.runtimes.cache import cached_property
@@ -24,6 +24,7 @@ SAMPLES_IN_A_TASK = 8
 # Ends are powers of this, so that two tensors with the same large values, as around a HardSwish, round them alike.
 LADDER, RUNGS = 2**0.125, 48
 HEADROOM = 2.5  # for values that the samples did not show, where there are steps to spare or such values are likely
+UNSEEN = 3  # over the number of samples: the share by which the values of new samples are taken to be larger
 SAME_RANGE = 1.5  # groups that moving ops join get one range if theirs are this close: it saves a rounding
 
 Function = Callable[[np.ndarray], np.ndarray]
@@ -157,16 +158,16 @@ class Ranges:
     @cached_property
     def _histograms(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Values beyond the useful range are moved to its ends."""
-        evaluator, samples = self.evaluator, fit_samples(self.evaluator.samples)
+        evaluator, samples = self.evaluator, self.evaluator.samples.calibration
         tensor_ids = tuple(quantizer.tensor_id for quantizer in self._candidates)
         shares = (samples[first : first + SAMPLES_IN_A_TASK] for first in range(0, len(samples), SAMPLES_IN_A_TASK))
         found = evaluator.executor.perform(
             [Histograms(evaluator.subject, some, tensor_ids) for some in shares], SAMPLES_IN_A_TASK
         )
-        histograms = {}
+        histograms, growth = {}, 1 + UNSEEN / len(samples)
         for name in tensor_ids:
             values, counts = np.concatenate([each[name] for each in found], axis=1)
-            values, places = np.unique(np.clip(values, *self._bounds(name)), return_inverse=True)
+            values, places = np.unique(np.clip(values * growth, *self._bounds(name)), return_inverse=True)
             histograms[name] = values, np.bincount(places, counts)
         return histograms
 

@@ -63,7 +63,7 @@ def outputs(quant, sample, edits=()):
 
 
 def sqnr_db(exact, other):
-    return decibels(np.square(exact).sum(), np.square(exact - other).sum())
+    return float(decibels(np.square(exact).sum(), np.square(exact - other).sum()))
 
 
 def first_sample(drafts):
@@ -103,7 +103,9 @@ def test_symmetric_quantizers_with_offsets_compute_what_asymmetric_ones_do(build
     with drafting(build(name) / "model.yaml", tmp_path) as drafts:
         (quant, formats), sample = plan(drafts, "padded", widths=widths), first_sample(drafts)
     assert any(not quantizer.qparams.signed for quantizer in quant.quantizers)
-    written = hz_calibration.read(pinned_model(quant, formats), drafts.given.backend.float_model)
+    model = pinned_model(quant, formats)
+    model.graph.value_info.extend(quant.graph.graph.value_info)
+    written = hz_calibration.read(model, drafts.given.backend.float_model)
     exact, simulated = outputs(quant, sample), outputs(quant, sample, quant.edits(formats))
     assert sqnr_db(simulated, outputs(written, sample, written.edits())) > sqnr_db(exact, simulated) + 3
 
