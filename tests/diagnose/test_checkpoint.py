@@ -6,6 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 from evaluators import metering
+from jobs import run_inline
 from models import Net, make_twins
 from qbisect.diagnose.checkpoint import other_checkpoint
 from qbisect.model.mixed import mixed_model
@@ -65,3 +66,15 @@ def test_our_own_model_belongs_to_the_weights_that_it_names_and_to_no_others(tmp
     assert objection(quants) is None
     onnx.save(low_rank(harmless=1e-3), quants.float_model)
     assert "was not made from" in objection(quants).finding
+
+
+def test_a_fitted_plan_passes_the_gate_until_the_float_model_is_trained_again(tmp_path):
+    quants = make_twins(tmp_path, low_rank())
+    quants.coarsen_weights("layer", 8)
+    run_inline(**quants.options(metric="sqnr", goal=36, remedies="rounding,refit"))
+    gate = quants.options(quantized_model=tmp_path / "out/mixed.onnx", output=tmp_path / "gate", remedies="none")
+    result = run_inline(**gate | {"metric": "sqnr", "goal": 25})
+    assert result["verdict"] == "healthy"
+    onnx.save(low_rank(harmless=0.3), quants.float_model)
+    result = run_inline(**gate | {"metric": "sqnr", "goal": 25})  # its scores on these samples are as good as before
+    assert result["verdict"] == "not_quantization" and "was not made from" in result["summary"]

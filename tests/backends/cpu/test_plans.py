@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx import helper
 
 from jobs import run_inline
 from models import Net, chain, make_twins
@@ -17,6 +18,7 @@ from qbisect.evaluate.timing import FASTER, Timing
 from qbisect.metrics.scoring import decibels
 from qbisect.report.answer import answer
 from qbisect.schema import Result
+from qbisect_workers.graph.subgraphs import all_nodes
 from qbisect_workers.runtimes.sessions import OrtSession, default_options
 from qbisect_workers.tasks.timing import BATCH, enough
 
@@ -40,7 +42,7 @@ def clock(monkeypatch):
     def set_to(all_int8, given=1.2):
         def time(self, probe, lines):
             model = onnx.load_from_string(self._evaluator.catalog.read(probe.model))
-            count = sum(node.op_type == "MatMulIntegerToFloat" for node in model.graph.node)
+            count = sum(node.op_type == "MatMulIntegerToFloat" for node in all_nodes(model.graph))
             return Timing(1000.0, (1 - (1 - all_int8) * count / LAYERS if count else given,))
 
         monkeypatch.setattr(Timed, "time", time)
@@ -167,3 +169,23 @@ def test_a_classifier_that_may_agree_by_luck_gets_a_plan_that_needs_none(tmp_pat
     alone, planned = (run(quants, tmp_path / name, metric="top1", remedies=name) for name in ("none", "all"))
     assert (alone["verdict"], planned["verdict"]) == ("out_of_reach", "fixed")
     assert shipped_db(quants, tmp_path / "all") > 30
+
+
+def test_both_branches_of_a_merged_model_share_their_int8_weights(tmp_path, clock):
+    clock(0.6)
+    net = Net(x=[1, 16, WIDTH])
+    weights = [net.constant(np.linalg.qr(net.random.normal(size=(WIDTH, WIDTH)))[0]) for _ in range(3)]
+    names = ["x", "a", "b", "y"]
+    nodes = [
+        helper.make_node("MatMul", [names[at], name], [names[at + 1]], f"layer_{at}") for at, name in enumerate(weights)
+    ]
+    branch = helper.make_graph(nodes, "branch", [], [helper.make_tensor_value_info("y", 1, [1, 16, WIDTH])])
+    model = net.model(
+        net("If", net("Greater", net("ReduceSum", "x", keepdims=0), 0.0), then_branch=branch, else_branch=branch)
+    )
+    quants = make_twins(tmp_path, model)
+    result = run(quants, tmp_path / "out", quantized_model=None, goal=30)
+    graph = onnx.load(tmp_path / "out/mixed.onnx").graph
+    assert result["verdict"] == "fixed" and shipped_db(quants, tmp_path / "out") > 30
+    assert sum(node.op_type == "MatMulIntegerToFloat" for node in all_nodes(graph)) == 6
+    assert sum(tensor.dims == [WIDTH, WIDTH] for tensor in graph.initializer) == 3
