@@ -8,6 +8,7 @@ labelled.py's figure on all of its images. The interval is from a paired bootstr
 
 import importlib
 import sys
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -34,7 +35,8 @@ def opened(path: Path, kind: str) -> Record:
     stored = np.load(path)
 
     def table(image: int) -> np.ndarray:
-        rows, output = stored[stored[:, 0] == image], np.zeros((1, YOLO_ANCHORS, 85), np.float32)
+        start, stop = (bisect_left(stored[:, 0], each) for each in (image, image + 1))
+        rows, output = stored[start:stop], np.zeros((1, YOLO_ANCHORS, 85), np.float32)
         output[0, rows[:, 1].astype(int)] = rows[:, 2:]
         return output
 
@@ -62,11 +64,7 @@ def main(tools: str, records: str, *names: str) -> None:
     sys.path.append(tools)
     labelled: Any = importlib.import_module("labelled")
     labelled.judged, labelled.images = (cache(labelled.images),) * 2
-    print(
-        "| Build | Task | SQNR | True drop | Estimate | On the test samples: estimate, upper bound |\n"
-        + "|---" * 6
-        + "|"
-    )
+    print("| Build | Task | True drop | Estimate | On the test samples: estimate, upper bound |\n" + "|---" * 5 + "|")
     floats = {}
     for path in sorted(Path(records).glob("*-*.npy")):
         model, _, build = path.stem.rpartition("-")
@@ -91,7 +89,7 @@ def main(tools: str, records: str, *names: str) -> None:
         true = 1 - true_scores(labelled, kind, built, images, counts) / floats[model]
         low, high = interval(true[1:])
         print(
-            f"| {path.stem} | {metric.task} | {rows.parts_db.min():.0f} dB | {true[0]:.1%} ({low:.1%} to {high:.1%}) "
+            f"| {path.stem} | {metric.task} | {true[0]:.1%} ({low:.1%} to {high:.1%}) "
             f"| {metric.drop(rows):.2%} | {metric.drop(tested):.2%}, {bound:.2%} |",
             flush=True,
         )

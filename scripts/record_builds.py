@@ -19,11 +19,11 @@ from onnx import numpy_helper
 LEAST_OBJECTNESS = 0.002  # YOLOv5's rows under this are stored as zeros, which makes the record 10 times smaller
 QDQ = {  # the kind of labelled images, and the percentages of tensors that have 16 bits
     "mobilenetv3": ("imagenet", (100, 95, 85, 60)),
-    "deit_tiny": ("imagenet", (0, 80)),
+    "deit_tiny": ("imagenet", (0,)),
     "fastestdet": ("fastestdet", (0, 50, 100)),
-    "yolov5n": ("yolov5n", (0, 60, 100)),
+    "yolov5n": ("yolov5n", (0, 100)),
 }
-X5 = {"mobilenetv2_100.ra_in1k": "imagenet", "mobilenetv3_large_100.ra_in1k": "imagenet", "yolov5n_raw": "yolov5n"}
+X5 = {"mobilenetv2_100.ra_in1k": "imagenet", "yolov5n_raw": "yolov5n"}
 
 
 def narrowed(model: onnx.ModelProto, percent: int) -> onnx.ModelProto:

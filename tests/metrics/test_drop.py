@@ -88,7 +88,7 @@ def test_ctc_tokens_may_move_by_a_frame_and_may_not_vanish():
 
 
 def scenes(count, edge_noise, score_noise):
-    """Tables of YOLOv8's kind, clean and noisy, and the true boxes. Of an object's three anchors, the best fits best."""
+    """YOLOv8's tables, clean and noisy, and the true boxes. Of an object's three anchors, the best fits best."""
     rng, tables, truths = np.random.default_rng(0), [], []
     places = np.array([(x, y) for x in (8, 24, 40, 56) for y in (8, 24, 40, 56)], float)
     for _ in range(count):

@@ -12,7 +12,7 @@ import numpy as np
 from qbisect.errors import InputError
 from qbisect.job.options import Job
 from qbisect.metrics.detections import Detections, MeanAp
-from qbisect.metrics.detectors import LAYOUTS, Detector, layout_note, require_detector
+from qbisect.metrics.detectors import LAYOUTS, Detector, find_detector, layout_note, require_detector
 from qbisect.metrics.drop.finding import find_reading
 from qbisect.metrics.drop.protocol import HEALTHY_DB
 from qbisect.metrics.examples import AXIS_ORDERS, Examples, Size, as_floats
@@ -56,10 +56,11 @@ def open_task(job: Job, metric: Metric, pair: Pair, catalog: Catalog, split: Spl
         told = "classifier" if isinstance(truth, TrueClasses) else "detector"
     if not told and job.output_layout:
         told = "detector" if job.output_layout in LAYOUTS else "segmenter"
-    detector = require_detector(examples, "--output-layout", "Leave it out.") if told == "detector" else None
-    reading = find_reading(examples, told, detector)
-    if reading.task == "detector":
-        notes.append(layout_note(detector or require_detector(examples, "", ""), examples))
+    if told == "detector":
+        require_detector(examples, "--output-layout", "Leave it out.")
+    reading = find_reading(examples, told)
+    if detector := reading.task == "detector" and find_detector(examples):
+        notes.append(layout_note(detector, examples))
         if _ends_early(pair):
             notes.append(tr("The boxes are read before the model's own NMS."))
     steers = job.goal_is_drop and not isinstance(metric, Sqnr | Cosine)

@@ -16,7 +16,7 @@ from qbisect.metrics.drop.protocol import Estimator
 from qbisect.metrics.drop.reading import Reading
 from qbisect.metrics.drop.values import of_values
 from qbisect.metrics.drop.vectors import of_vectors
-from qbisect.metrics.examples import AXIS_ORDERS, SQUASHING_OPS, Examples
+from qbisect.metrics.examples import SQUASHING_OPS, Examples
 from qbisect.metrics.logits import EXACT
 from qbisect.model.graphs import LEARNED_OPS
 
@@ -32,11 +32,9 @@ LEAST_WIDTH = 16  # of an embedding
 MASK_STRIDE = 8  # a coarser output is more likely a detector's head
 
 
-def find_reading(examples: Examples, told: Told = None, detector: Detector | None = None) -> Reading:
+def find_reading(examples: Examples, told: Told = None) -> Reading:
     finders = {"detector": _detector, "classifier": _classes, "segmenter": _segmenter, "embedding": _embedding}
-    if detector:
-        found: Found = "detector", [of_objects(examples, detector)]
-    elif told:
+    if told:
         found = finders[told](examples, True)
     else:
         found = next(filter(None, (find(examples, False) for find in finders.values())), None)
@@ -55,7 +53,7 @@ def find_reading(examples: Examples, told: Told = None, detector: Detector | Non
 
 
 def _detector(examples: Examples, told: bool) -> Found:
-    detector = find_detector(examples) if examples.size and examples.layout not in AXIS_ORDERS else None
+    detector = find_detector(examples) if told or examples.size else None
     if not detector or not (told or _shows_objects(examples, detector)):
         return None
     return "detector", [of_objects(examples, detector)]
