@@ -30,7 +30,12 @@ IN_SMALL_PIECES = ("-c", "import qbisect.cli as c, qbisect.cluster.submission as
 GATED_METRIC = """
 import itertools, os, time
 
+import numpy as np
+
 calls = itertools.count()
+
+def each(path):
+    yield from np.load(path)
 
 def score(reference, outputs):
     while next(calls) > 60 and os.path.exists({gate!r}):
@@ -154,11 +159,12 @@ def test_blobs_reach_a_node_once_and_toolchain_tasks_need_their_node(cluster):
     assert set(cluster.nodes[:2]) & set(rest.split())
 
 
-def test_a_stopped_job_resumes_and_any_verdict_finishes_it(cluster, tmp_path):
-    executor = tmp_path / "gate"
-    executor.touch()
-    (tmp_path / "mine.py").write_text(GATED_METRIC.format(executor=str(executor)))
+def test_a_stopped_job_resumes_and_any_verdict_finishes_it(cluster, local, tmp_path):
+    gate = tmp_path / "gate"
+    gate.touch()
+    (tmp_path / "mine.py").write_text(GATED_METRIC.format(gate=str(gate)))
     command = ["submit", *demo_job(tmp_path), "--metric", "mine:score", "--goal", 1]
+    command += ["--preprocess", "mine.py:each", "--time-limit", "1h", "--start-from", local]
     job_id = on(cluster, *command, cwd=tmp_path).stdout.strip()
     following = start("logs", job_id, "--follow", "--address", cluster.url, env=cluster.env)
     until(lambda: any(map(clusters.measurements_in, cluster.home.glob("ray/session_2*/qbisect-jobs/*/output"))))
@@ -169,12 +175,28 @@ def test_a_stopped_job_resumes_and_any_verdict_finishes_it(cluster, tmp_path):
     assert "progress: " in finish(following).stdout
     until(lambda: not workers_under(cluster.owner.pid))
 
-    executor.unlink()
+    gate.unlink()
     job_id = on(cluster, *command, cwd=tmp_path).stdout.strip()
     on(cluster, "fetch", job_id, "-o", tmp_path / "out", "--wait", status=1)
     assert result_in(tmp_path / "out")["work"]["reused"]
     assert on(cluster, "status", job_id).stdout.startswith("finished\nverdict: out_of_reach")
     assert cluster.blob_caches() == []
+
+
+def test_an_x5_job_with_new_weights_comes_back_whole_from_the_one_node_that_compiles(
+    cluster, toolchain, build, tmp_path
+):
+    node, folder, out = cluster.add_node(resources={"hb_mapper": 1}), build("uneven"), tmp_path / "out"
+    options = ["--hb-config", folder / "model.yaml", "--remedies", "weights", "--recover", 0.5, "--builds", 2]
+    job_id = on(cluster, "submit", *options).stdout.strip()
+    shutil.rmtree(folder)
+    on(cluster, "fetch", job_id, "-o", out, "--wait")
+    cluster.kill_node(node)
+    result, config = result_in(out), (out / "hb_mapper.yaml").read_text()
+    assert result["verified"] and "weights" in {change["remedy"] for change in result["changes"]}
+    assert {"float_fitted.onnx", "model_output/tiny.bin"} <= set(result["files"])
+    assert all((out / name).stat().st_size for name in result["files"])
+    assert "float_fitted.onnx" in config and str(folder / "cal_x") in config and str(cluster.home) not in config
 
 
 def test_a_path_that_the_cluster_lacks_too_fails_the_job_with_its_message(cluster, tmp_path):
