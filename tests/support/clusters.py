@@ -110,9 +110,9 @@ class Cluster:
         print(json.dumps(request), file=self.owner.stdin, flush=True)
         return json.loads(self.owner.stdout.readline())
 
-    def add_node(self, cpus=1, resources=None):
+    def add_node(self, cpus=1, resources=None, variables=None):
         """Returns its id."""
-        self.nodes.append(self.ask("add", cpus, resources or {}))
+        self.nodes.append(self.ask("add", cpus, resources or {}, variables or {}))
         return self.nodes[-1]
 
     def kill_node(self, node):
@@ -159,8 +159,9 @@ def own_cluster():
         match json.loads(line):
             case ["addresses"]:
                 answer = [ray.address, f"http://{ray.webui_url}"]
-            case ["add", cpus, resources]:
-                node = start_node(ray, num_cpus=cpus, resources=resources, temp_dir=str(Path.cwd() / f"n{len(nodes)}"))
+            case ["add", cpus, resources, variables]:
+                folder = str(Path.cwd() / f"n{len(nodes)}")
+                node = start_node(ray, num_cpus=cpus, resources=resources, temp_dir=folder, env_vars=variables)
                 nodes[answer := node.node_id] = node
             case ["kill", answer]:
                 ray.remove_node(nodes[answer], allow_graceful=False)

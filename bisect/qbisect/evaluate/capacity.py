@@ -13,6 +13,7 @@ LOG = logging.getLogger(__name__)
 MIB = 2**20
 RAY_BYTES = 900 * MIB  # its own processes and its object store
 WORKER_BYTES = 300 * MIB  # before it loads a model
+CACHES = 2  # of the size of --cache-mib: one for activations, and one for the shards of a fit
 MODEL_COPIES = 4  # in a worker: the graph, an edited one, and the sessions of both
 # The limit, the use, and the part of the use that the system can drop; for cgroup v2, then v1.
 MEMORY_FILES = (
@@ -27,7 +28,7 @@ class Capacity:
     free_bytes: int
 
     def workers(self, model_bytes: int, cache_bytes: int, build_bytes: int) -> int:
-        each = WORKER_BYTES + cache_bytes + MODEL_COPIES * model_bytes + build_bytes
+        each = WORKER_BYTES + CACHES * cache_bytes + MODEL_COPIES * model_bytes + build_bytes
         LOG.info("%d CPUs and %d MiB are free; a worker takes %d MiB", self.cpus, self.free_bytes // MIB, each // MIB)
         return max(1, min(self.cpus, (self.free_bytes - RAY_BYTES - model_bytes) // each))
 
