@@ -10,7 +10,7 @@ from jobs import run_inline
 from models import Net, make_twins
 from scores import held_out, shipped_db
 
-GOAL_DB = 22
+LEAST_DB = 29  # where no task is known, a drop of 1% stands for 30 dB. Other samples may give a little less.
 
 
 def random_graph(random):
@@ -41,7 +41,7 @@ def run_case(folder, seed):
         quants.rescale(random.choice(tensors[1:]), random.choice([0, 0.3, 1, 25]))
     if random.random() < 0.3:
         quants.coarsen_weights("head", 30)
-    return quants, run_inline(**quants.options(metric="sqnr", goal=GOAL_DB))
+    return quants, run_inline(**quants.options(metric="sqnr"))
 
 
 @pytest.mark.parametrize("seeds", [range(0, 6), range(6, 12)])
@@ -53,5 +53,7 @@ def test_an_independent_run_confirms_each_good_verdict(tmp_path, seeds):
             good += 1
             claim = held_out(result, "plan" if result["verdict"] == "fixed" else "int8")
             assert shipped_db(quants) == pytest.approx(claim, abs=1), seed
-            assert shipped_db(quants) >= GOAL_DB, seed
+            fresh = np.random.default_rng(seed).uniform(-1, 1, (16, 1, 8, 4, 8)).astype("f")
+            assert shipped_db(quants) >= LEAST_DB, seed
+            assert shipped_db(quants, [{"x": x} for x in fresh]) >= LEAST_DB - 3, seed
     assert good > len(seeds) / 2

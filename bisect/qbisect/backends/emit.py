@@ -11,18 +11,17 @@ from qbisect.job import output_folder
 def emit(folder: Path, target_name: str) -> tuple[Path, list[str]]:
     """Returns the file, and what to know about it."""
     backend, result = backend_named(target_name), output_folder.read_result(folder)
-    if any(override.remedy == "cpu" for override in result.overrides) and backend.name != "hb_mapper":
-        raise InputError(
-            f"{folder}: its plan moves nodes to an X3's CPU, which {backend.name} cannot do. Run again for that target."
-        )
-    if (result.target == "cpu") != (backend.name == "cpu"):
+    theirs = backend_named(result.target)
+    on_cpu = any(override.remedy == "cpu" for override in result.overrides)  # only its own compiler moves nodes there
+    if backend is not theirs and (backend.stands_alone or theirs.stands_alone or on_cpu):
         raise InputError(
             f"{folder}: a plan for {result.target} cannot be written for {backend.name}. Run again for that target."
         )
     with output_folder.claimed(folder):
         output_folder.add_file(folder, result, backend.file, backend.config(result).encode())
-    notes = [backend.how_to_apply(shlex.quote(str(folder / backend.file)))]
-    if backend.file != backend_named(result.target).file:
+    path = shlex.quote(str(folder / backend.file))
+    notes = [*filter(None, (backend.how_to_apply(path), backend.command(path, result)))]
+    if backend.file != theirs.file:
         notes.append(
             f"The plan was chosen and measured for {result.target}. "
             f"It is unverified on {backend.name}, whose costs and names may differ."
@@ -34,6 +33,6 @@ def emit(folder: Path, target_name: str) -> tuple[Path, list[str]]:
     lost = [change.remedy for change in result.changes if change.remedy not in listed]
     if result.ranges:
         notes.append(f"It is for {output_folder.FITTED}, which has the plan's weights, and not for your float model.")
-    elif lost and output_folder.MIXED in result.files and backend.name != "cpu":
+    elif lost and output_folder.MIXED in result.files and not backend.stands_alone:
         notes.append(f"Only {output_folder.MIXED} holds these changes, and the score needs them: {listing(lost)}.")
     return folder / backend.file, notes

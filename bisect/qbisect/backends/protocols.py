@@ -80,6 +80,7 @@ class Delivery:
     actions: tuple[str, ...] = ()  # that the user must take, for the first screen
     notes: tuple[str, ...] = ()
     speed: tuple[schema.Speed, ...] = ()  # on this CPU
+    config: str | None = None  # in place of the backend's base_config, where only the build knows it
     config_is_whole: bool = True  # whether building from the backend's config gives this model again
     description: Description | None = None  # where the recipe does not tell the plan
 
@@ -162,6 +163,7 @@ class Backend(ABC):
     sets_ranges = False
     as_written = True  # False where the user runs mixed.onnx on ONNX Runtime, whose optimizer then has a say
     has_latency = False  # that --max-latency can limit
+    stands_alone = False  # its plans suit no other target, nor theirs this one
     has_chips = False  # that --chip names
     needs_fixed_ranges = True
     dialects: tuple[str, ...] = ()  # for which it is the default target
@@ -252,7 +254,12 @@ class Backend(ABC):
         return []
 
     @abstractmethod
-    def how_to_apply(self, path: str) -> str: ...
+    def how_to_apply(self, path: str) -> str:
+        """A sentence on what to do with its file."""
+
+    def command(self, path: str, plan: schema.Prescription) -> str | None:
+        """For a shell, if one does that. The path is quoted already."""
+        return None
 
     def how_to_prove(self) -> str:
         """For a plan that no compiler built."""

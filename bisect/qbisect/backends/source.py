@@ -33,6 +33,10 @@ class Source:
             else None
         )
 
+    def as_deployed(self, pair: Pair) -> Pair:
+        """With what the device does to the input, where the quantized model's file does not hold that."""
+        return pair
+
     def default_target(self, pair: Pair) -> str | None:
         return None
 

@@ -14,7 +14,7 @@ from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import Recipe
 from qbisect.samples.split import spaced
 from qbisect.wording import tr
-from qbisect_workers.graph.edits import Quantize
+from qbisect_workers.graph.edits import Clamp
 from qbisect_workers.tasks.probes import Simulated
 from qbisect_workers.tasks.surveys import Glimpses
 
@@ -22,6 +22,7 @@ SAMPLES = 4
 AGREE_DB = 50.0
 NARROW = 1 / 16
 MOST_SURVEYED = 256
+SAME_RANGE = 1e-3  # of its width: a range that fits the samples so closely was set by them
 
 
 @dataclass(frozen=True)
@@ -121,14 +122,14 @@ def disagreement(
     return None, notes
 
 
-def unseen_clipping(evaluator: Evaluator, new_ranges: Collection[str]) -> Rows | None:
+def unseen_clipping(evaluator: Evaluator, roomy: Collection[str]) -> Rows | None:
     """What clipping would do to the held-out samples, had they not helped to set min-max ranges.
 
-    Such ranges never clip their own samples, and nearly always clip others somewhere. Here each range that they fill
+    Such ranges never clip their own samples, and nearly always clip others somewhere. Here each range that they set
     ends where the other samples do. None if the held-out samples are new to the model, and so show that themselves.
     """
     quant, samples = evaluator.quant, evaluator.samples
-    quantizers = [q for q in quant.quantizers if not (q.constant or q.qparams.scales[1:] or q.tensor_id in new_ranges)]
+    quantizers = [q for q in quant.quantizers if not (q.constant or q.qparams.scales[1:] or q.tensor_id in roomy)]
     if not (quant.calibrated and quantizers) or samples.stream:
         return None
     held = evaluator.extremes((q.tensor_id for q in quantizers), samples.holdout)
@@ -136,10 +137,13 @@ def unseen_clipping(evaluator: Evaluator, new_ranges: Collection[str]) -> Rows |
         return None
     rest, edits = evaluator.extremes(held, spaced(samples.calibration, MOST_SURVEYED)), []
     for q in quantizers:
-        (low, high), step, own, seen = q.qparams.bounds, q.qparams.step, held[q.tensor_id], rest[q.tensor_id]
-        ends = seen[0] if own[0] < low + step else low, seen[1] if own[1] > high - step else high
-        if ends != (low, high) and ends[0] < ends[1]:
-            edits.append(Quantize(q.tensor_id, q.qparams.promoted().spanning(min(ends[0], 0), max(ends[1], 0))))
+        own, seen = held[q.tensor_id], rest[q.tensor_id]
+        low, high = min(own[0], seen[0], 0), max(own[1], seen[1], 0)
+        needed = max(-low, high) / q.qparams.bounds[1] if q.qparams.symmetric else (high - low) / (_width(q) or 1)
+        if abs(needed - 1) < SAME_RANGE:
+            reach = max(-seen[0], seen[1])
+            ends = (-reach, reach) if q.qparams.symmetric else (min(seen[0], 0), max(seen[1], 0))
+            edits += [Clamp(q.tensor_id, *ends)] if own[0] < ends[0] or own[1] > ends[1] else []
     return evaluator.rows([Simulated(tuple(edits))], samples.holdout)[0] if edits else None
 
 

@@ -64,7 +64,7 @@ def open_inputs(
     named = backend_named(job.target) if job.target else None
     for function in job.functions.values():
         function.check()
-    pair = open_pair(job, catalog, executor)
+    pair = source.as_deployed(open_pair(job, catalog, executor))
     backend = _backend_for(job, pair, named or _default_backend(source, pair))
     split, labelled = open_samples(job, pair.float_model, pair.quant.graph, source, catalog)
     pair = pair.sized_for(split.shapes)

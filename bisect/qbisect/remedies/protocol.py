@@ -33,6 +33,7 @@ class Move:
     cost: float  # in the backend's unit, and over 0
     gain: float = 0.0  # the share of the error that it removes. The ranking adds what more bits or a rewrite gain.
     shared: Mapping[str, float] = field(default_factory=dict)  # parts of the cost, by name, that a plan pays only once
+    precedes: bool = False  # a rewrite that any move on the tensors around it needs
 
 
 @dataclass(frozen=True, eq=False)

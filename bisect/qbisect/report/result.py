@@ -37,7 +37,7 @@ def describe(plan: Plan, verdict: Verdict, files: Sequence[str]) -> schema.Resul
     described = delivery.description or Description(
         describe_overrides(trial.quant, trial.formats), _changes(plan), _size(plan, trial.moves)
     )
-    config = backend.base_config(trial.quant, trial.formats) or inputs.source.base_config
+    config = delivery.config or backend.base_config(trial.quant, trial.formats) or inputs.source.base_config
     omitted = backend.omits(schema.Prescription(overrides=described.overrides, hb_config=config))
     searched = {role: each.rows for role, each in plan.roles.items() if each.rows}
     is_share = isinstance(plan.search.standings.objective, ShareGoal)

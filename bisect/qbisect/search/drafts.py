@@ -1,11 +1,12 @@
 """From a recipe to its model. Each step is applied once, whichever recipes share it."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from threading import Lock
 
 from qbisect.model.quant_model import QuantModel
-from qbisect.model.recipe import WIDE, Format, Recipe, Span
+from qbisect.model.recipe import WIDE, Recipe, Span
 from qbisect.remedies.protocol import Draft, Remedy, Stage
 
 
@@ -22,7 +23,9 @@ class Drafts:
             if steps := recipe.steps_of(remedy.name):
                 fits = remedy.stage == Stage.FIT
                 own = Recipe(_formats(draft, recipe).formats if fits and not preview else frozenset(), steps)
-                draft = self._applied(remedy.preview if fits and preview else remedy.apply, draft, own)
+                draft = self._applied(
+                    remedy.preview if fits and preview else remedy.apply, draft, own, fits and not preview
+                )
         return draft, _formats(draft, recipe)
 
     def fits(self, recipe: Recipe) -> bool:
@@ -32,15 +35,17 @@ class Drafts:
         later = {remedy.name for remedy in self._remedies if remedy.stage >= stage}
         return Recipe.of(recipe.formats, (step for step in recipe.steps if step.remedy not in later))
 
-    def _applied(self, apply: Callable[[Draft, Recipe], Draft], draft: Draft, own: Recipe) -> Draft:
+    def _applied(self, apply: Callable[[Draft, Recipe], Draft], draft: Draft, own: Recipe, is_long: bool) -> Draft:
         own = Recipe.of((each for each in own.formats if not each.guard), own.steps)  # a guard changes no value
-        with self._locks.setdefault(key := (apply, draft, own), Lock()):
+        key = apply, draft, own
+        # Two threads that want one long step both ask for its tasks. Those run once, as urgently as either needs them.
+        with nullcontext() if is_long else self._locks.setdefault(key, Lock()):
             if key not in self._made:
                 made = apply(draft, own)
                 if made.quant is not draft.quant:
                     applied = Recipe.union([made.quant.applied, Recipe(steps=own.steps)])
                     made = made.on(replace(made.quant, applied=applied))
-                self._made[key] = made
+                self._made.setdefault(key, made)
         return self._made[key]
 
 
@@ -49,10 +54,7 @@ def _formats(draft: Draft, recipe: Recipe) -> Recipe:
 
 
 def _with_ranges(quant: QuantModel, recipe: Recipe, wide: Mapping[str, Span]) -> Recipe:
-    """Each tensor in 16 bits gets its measured range. Those of a group that had the same qparams keep them alike.
-
-    A Conv that reads int16 may need a range for an output that had none.
-    """
+    """Each tensor in 16 bits gets its measured range. Those of a group that had the same qparams keep them alike."""
     raised = {each for each in recipe.formats if each.bits == WIDE and each.tensor_id in quant.by_id}
     ids, formats = {each.tensor_id for each in raised if each.tensor_id in wide}, set(recipe.formats)
     linked = {q.tensor_id: group.quantizers for group in quant.groups for q in group.quantizers}
@@ -62,5 +64,4 @@ def _with_ranges(quant: QuantModel, recipe: Recipe, wide: Mapping[str, Span]) ->
         lows, highs = zip(*alike, strict=True)
         formats.remove(each)
         formats.add(replace(each, span=(min(lows), max(highs))))
-    readers = ((each, node.output[0]) for each in raised for node, _ in quant.topology.users(each.tensor_id))
-    return Recipe.of(formats | {Format(name, each.remedy, span=wide[name]) for each, name in readers if name in wide})
+    return Recipe.of(formats)

@@ -27,7 +27,9 @@ class Drop:
     source: schema.DropSource = "estimate"
 
     def adding(self, more: float) -> "Drop":
-        return replace(self, value=self.value + more, low=self.low + more, high=self.high + more)
+        return replace(
+            self, value=min(self.value + more, 1), low=min(self.low + more, 1), high=min(self.high + more, 1)
+        )
 
     def needed(self, most: float) -> int:
         """About how many samples would put both bounds on one side of this level."""

@@ -11,6 +11,7 @@ from qbisect.evaluate.intervals import least_share
 from qbisect.job.options import Job
 from qbisect.metrics.drop.protocol import HEALTHY_DB
 from qbisect.metrics.scoring import Metric, Rows
+from qbisect.model.recipe import FLOAT
 from qbisect.search.drops import Drop, Judge, deciding, estimated_drop
 from qbisect.search.objective import ShareGoal
 from qbisect.search.standings import Standings
@@ -48,7 +49,9 @@ class Examination:
         estimate, truth = self.judge.drops(trial.artefact.probe, samples)
         if self.job.goal_is_drop and estimate.value <= self.job.max_drop and not trial.quant.applied.is_remade:
             evaluator = self.judge.evaluator
-            if clipped := unseen_clipping(evaluator, trial.changes.spans):
+            if clipped := unseen_clipping(
+                evaluator, {*trial.changes.spans, *(n for n, bits in trial.changes.bits.items() if bits == FLOAT)}
+            ):
                 estimate = estimate.adding(estimated_drop(evaluator, clipped, evaluator.samples.holdout).value)
         return estimate, truth
 

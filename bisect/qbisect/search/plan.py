@@ -122,7 +122,7 @@ def _searched(inputs: Inputs, search: Search, deadline: float | None) -> dict[sc
     if not inputs.rounds:
         return {}
     chosen = standings.chosen
-    if not standings.meets(chosen, margin=False):
+    if not standings.meets(chosen, margin=0):
         chosen = trials.fallback(chosen) or chosen
     roles |= {"plan": chosen, "best": standings.best}
     return roles | ({"all_int16": trials.all_int16} if trials.all_int16 and trials.all_int16.rows else {})

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from statistics import median
 
@@ -34,7 +34,7 @@ Score = Callable[[Rows], float]
 
 
 class Ranking:
-    """Moves are ranked on the model with every rewrite. A rewrite comes before any move on the tensors around it."""
+    """Moves are ranked on the model with every rewrite that gains."""
 
     def __init__(
         self, trials: Trials, base: Recipe, remedies: Sequence[Remedy], findings: Findings, objective: Objective
@@ -44,19 +44,22 @@ class Ranking:
         self.banned: list[Move] = []  # that the toolchain refused or spoiled
         self.too_slow: list[Move] = []
         self.most_cost = math.inf
-        backend, plain = trials.drafts.given.backend, trials.drafts.of(base, preview=True)[0]
+        backend = trials.drafts.given.backend
 
-        def proposed(draft: Draft, stages: Callable[[Stage], bool]) -> list[Move]:
-            seen, kept = findings.on(draft.evaluator), base.bits.keys()
-            moves = (move for remedy in remedies if stages(remedy.stage) for move in remedy.propose(seen, backend))
-            return [move for move in moves if kept.isdisjoint(move.recipe.tensor_ids)]
+        def proposed(remedy: Remedy, draft: Draft) -> list[Move]:
+            moves = remedy.propose(findings.on(draft.evaluator), backend)
+            return [move for move in moves if base.bits.keys().isdisjoint(move.recipe.tensor_ids)]
 
-        early = trials.drafts.of(trials.drafts.before(Stage.REWRITE, base))[0]
-        rewrites = proposed(early, lambda stage: stage == Stage.REWRITE)
-        self._draft = trials.drafts.of(Recipe.union([base, recipe_of(rewrites)]), preview=True)[0]
-        self._gains = _rewrite_gains(rewrites, plain, self._draft)
-        self._gains |= {move: move.gain for move in proposed(self._draft, lambda stage: stage != Stage.REWRITE)}
-        self._rewrite_at = {tensor_id: move for move in rewrites for tensor_id in move.recipe.tensor_ids}
+        early, rewriting = trials.drafts.of(trials.drafts.before(Stage.REWRITE, base))[0], Stage.REWRITE
+        offers = [proposed(remedy, early) for remedy in remedies if remedy.stage == rewriting]
+        rewrites = {move: gain for some in early.evaluator.executor.map(self._gainful, offers) for move, gain in some}
+        self._draft = self._with(rewrites)
+        usual = _usual_loss(self._draft) if any(not move.gain for move in rewrites) else 1
+        self._gains = {move: move.gain or gain / usual for move, gain in rewrites.items()}
+        self._gains |= {
+            m: m.gain for remedy in remedies if remedy.stage != rewriting for m in proposed(remedy, self._draft)
+        }
+        self._rewrite_at = {name: move for move in rewrites if move.precedes for name in move.recipe.tensor_ids}
         self._fewest_bits = dict(sorted((pair for m in self._gains for pair in m.recipe.bits.items()), reverse=True))
         groups = [group for group in self._draft.quant.groups if group.raisable and self._fewest_bits]
         self._group_of = {q.tensor_id: at for at, group in enumerate(groups) for q in group.quantizers}
@@ -159,6 +162,21 @@ class Ranking:
             of_length(length := frontier.smoothed(of_length, goal, guess, longest))
         return self._pruned(tried[length], score, goal)
 
+    def _with(self, moves: Iterable[Move]) -> Draft:
+        return self._trials.drafts.of(Recipe.union([self._base, recipe_of(moves)]), preview=True)[0]
+
+    def _gainful(self, rewrites: Sequence[Move]) -> list[tuple[Move, float]]:
+        """Of one remedy. Each gains the loss of the quantizers around it, less that of those around it once it is made.
+
+        Much of either is a shift that a fit removes, so a low gain may be luck. None counts less than the median.
+        """
+        if all(move.gain for move in rewrites):
+            return [(move, move.gain) for move in rewrites]
+        executor = self._trials.evaluator.executor
+        before, after = executor.map(lambda moves: _losses_around(rewrites, self._with(moves)), ((), rewrites))
+        gains = {move: gain for move, gain in zip(rewrites, (before - after).tolist(), strict=True) if gain > 0}
+        return [(move, max(gain, median(gains.values()))) for move, gain in gains.items()]
+
     @cached_property
     def _rounding(self) -> RoundingErrors:
         residue = self._trials.drafts.of(Recipe.union([self._base, recipe_of(self._gains)]), preview=True)[1]
@@ -256,22 +274,12 @@ def _by_worth(gains: Mapping[Move, float]) -> Iterator[Move]:
         yield moves[at]
 
 
-def _rewrite_gains(rewrites: Sequence[Move], before: Draft, after: Draft) -> dict[Move, float]:
-    """The error of the quantizers around each, less that of those around it once it is made.
+def _usual_loss(draft: Draft) -> float:
+    return float(draft.evaluator.metric.loss(draft.evaluator.int8).mean()) or 1.0
 
-    Much of either is a shift that a fit removes, so a low gain may be luck. None counts less than the median.
-    """
-    measured = [move for move in rewrites if not move.gain]
 
-    def losses(draft: Draft) -> np.ndarray:
-        evaluator, by_id = draft.evaluator, draft.quant.by_id
-        around = ((name for name in sorted(move.recipe.tensor_ids) if name in by_id) for move in measured)
-        probes = [Simulated(tuple(Quantize(name, by_id[name].qparams) for name in names)) for names in around]
-        return np.array([*evaluator.errors(probes), 1]) * evaluator.metric.loss(evaluator.int8).mean()
-
-    gains = {move: move.gain for move in rewrites}
-    if measured:
-        old, new = before.evaluator.executor.map(losses, (before, after))
-        shares = (old - new)[:-1] / (new[-1] or 1)
-        gains |= zip(measured, np.maximum(shares, max(np.median(shares), 0)).tolist(), strict=True)
-    return gains
+def _losses_around(rewrites: Sequence[Move], draft: Draft) -> np.ndarray:
+    by_id = draft.quant.by_id
+    around = ((name for name in sorted(move.recipe.tensor_ids) if name in by_id) for move in rewrites)
+    probes = [Simulated(tuple(Quantize(name, by_id[name].qparams) for name in names)) for names in around]
+    return np.array(draft.evaluator.errors(probes)) * _usual_loss(draft)

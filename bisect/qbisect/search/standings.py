@@ -21,8 +21,7 @@ class Standings:
         """`must_change` if the user's own model is no answer, however accurate."""
         self._trials, self.objective, self._limit, self._judge = trials, objective, limit, judge
         self.must_change = must_change
-        self._overfitting: dict[Recipe, float] = {}  # by base
-        self._by_truth = cache(self._shift_by_truth)
+        self._overfitting, self._by_truth = cache(self._overfitting_of), cache(self._shift_by_truth)
 
     @property
     def sound(self) -> list[Trial]:
@@ -58,10 +57,11 @@ class Standings:
         drop = self._trials.evaluator.metric.drop(trial.rows)
         return 10 ** (-self.value(trial) / 10) if self.objective.job.goal_is_drop else drop
 
-    def meets(self, trial: Trial, margin: bool = True) -> bool:
+    def meets(self, trial: Trial, margin: float = 1.0) -> bool:
+        """With this share of the objective's margin."""
         if not trial.rows or trial.artefact.objection or self._limit.is_too_slow(trial):
             return False
-        spared = 0 if margin else self.objective.margin(trial.rows, self._best_rows)
+        spared = (1 - margin) * self.objective.margin(trial.rows, self._best_rows)
         return self.surplus_of(trial) + spared >= 0 and not self.gains_too_little
 
     def surplus(self, rows: Rows) -> float:
@@ -86,12 +86,12 @@ class Standings:
         no_gain = evaluator.share(best) > NO_GAIN * evaluator.share(given) and not self.must_change
         return no_gain or evaluator.metric.score(best) < evaluator.metric.broken
 
-    def gain_of_fit(self, base: Recipe, preview: Rows) -> float:
-        """Over its preview, on new samples. It is taken to hold for every plan on this base."""
+    def gain_of_fit(self, recipe: Recipe) -> float:
+        """Over its preview, on new samples."""
         trials, value = self._trials, self.objective.value
-        if not trials.drafts.fits(base):
+        if not trials.drafts.fits(recipe):
             return 0.0
-        return value(trials.simulated(base)) - self._overfit(base) - value(preview)
+        return value(trials.simulated(recipe)) - self._overfitting(recipe) - value(*trials.estimated([recipe]))
 
     @property
     def _best_rows(self) -> Rows:
@@ -100,16 +100,21 @@ class Standings:
         return rows
 
     def _correction(self, trial: Trial) -> float:
-        return self._by_truth(trial) - self._overfit(trial.base)
+        return self._by_truth(trial) - self._overfitting(trial.recipe, trial)
 
-    def _overfit(self, base: Recipe) -> float:
-        if base not in self._overfitting and self._trials.drafts.fits(base):
-            trials, unseen = self._trials, unseen_samples(self._trials.evaluator.samples)
-            draft, formats = trials.drafts.of(base, preview=True)
-            before = (draft.evaluator.rows([draft.evaluator.simulated(formats)], s)[0] for s in (None, unseen))
-            pairs = zip(before, (trials.simulated(base, some) for some in (None, unseen)), strict=True)
-            self._overfitting[base] = clear_overfitting(self.objective, *pairs)
-        return self._overfitting.get(base, 0.0)
+    def _overfitting_of(self, recipe: Recipe, trial: Trial | None = None) -> float:
+        """Of a build, or else of the simulation."""
+        trials = self._trials
+        if not trials.drafts.fits(recipe):
+            return 0.0
+        pairs = [
+            (
+                trials.estimated([recipe], some)[0],
+                trials.rows(trial.artefact.probe, some) if trial else trials.simulated(recipe, some),
+            )
+            for some in (None, unseen_samples(trials.evaluator.samples))
+        ]
+        return clear_overfitting(self.objective, *pairs)
 
     def _shift_by_truth(self, trial: Trial) -> float:
         """Labels and the user's own score correct the estimated drop, where they clearly differ from it."""

@@ -7,8 +7,10 @@ from qbisect.diagnose.findings import Findings
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import WIDE, Format, Recipe, Step
 from qbisect.remedies.protocol import Move, Remedy, Stage, unseen_samples
+from qbisect.samples.split import spaced
 from qbisect.search.trials import Moves, Trials
 
+COMPARED = 16  # samples. Two choices are compared on the same ones, so few will do.
 REPAIR_ROUNDS = 3
 REVEALING = 0.5  # after a round that leaves less of the error than this, smaller faults may show
 
@@ -43,7 +45,9 @@ def with_best_choices(trials: Trials, recipe: Recipe, remedies: Sequence[Remedy]
         if remedy.stage == Stage.FIT:
             measured = evaluator.executor.map(lambda each: trials.simulated(each, unseen), variants)
         else:
-            measured = trials.estimated(variants)
+            measured = trials.estimated(
+                variants, unseen if len(unseen) >= COMPARED else spaced(evaluator.samples.search, COMPARED)
+            )
         losses = [evaluator.metric.loss(rows).sum() for rows in measured]
         recipe = min(reversed(variants), key=dict(zip(variants, losses, strict=True)).__getitem__)  # a tie changes less
     return recipe

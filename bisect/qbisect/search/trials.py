@@ -53,14 +53,14 @@ class Trials:
         self.given = given
         self._guards = given.faults.guards  # against all faults of the toolchain that were met so far
 
-    def estimated(self, recipes: Sequence[Recipe]) -> list[Rows]:
+    def estimated(self, recipes: Sequence[Recipe], samples: Sequence[str] | None = None) -> list[Rows]:
         """With a preview in place of the fit."""
 
         def rows(recipe: Recipe) -> Rows:
             draft, formats = self.drafts.of(recipe, preview=True)
             if not self.toolchain.simulates:
-                return self._rows(self.toolchain.build(draft.quant, formats).probe)
-            return draft.evaluator.rows([draft.evaluator.simulated(formats)])[0]
+                return self.rows(self.toolchain.build(draft.quant, formats).probe, samples)
+            return draft.evaluator.rows([draft.evaluator.simulated(formats)], samples)[0]
 
         return self.evaluator.executor.map(rows, recipes)
 
@@ -137,9 +137,9 @@ class Trials:
         self.toolchain.budget -= 1
 
     def _measured(self, trial: Trial) -> Trial:
-        return replace(trial, rows=self._rows(trial.artefact.probe)) if trial.artefact.probe else trial
+        return replace(trial, rows=self.rows(trial.artefact.probe)) if trial.artefact.probe else trial
 
-    def _rows(self, probe: Probe | None, samples: Sequence[str] | None = None) -> Rows:
+    def rows(self, probe: Probe | None, samples: Sequence[str] | None = None) -> Rows:
         assert probe
         return self.evaluator.rows([probe], samples, self.toolchain.reference)[0]
 
@@ -166,7 +166,7 @@ class Trials:
         if not (trial.rows and self.toolchain.simulates) or trial.artefact.spoiled:
             return False
         samples = unseen_samples(self.evaluator.samples) if self.drafts.fits(trial.base) else None
-        built, simulated = self._rows(trial.artefact.probe, samples), self.simulated(trial.recipe, samples)
+        built, simulated = self.rows(trial.artefact.probe, samples), self.simulated(trial.recipe, samples)
         return is_clearly_worse(self.evaluator.metric, built, simulated, self.toolchain.tolerance)
 
 

@@ -1,0 +1,153 @@
+"""One round of the search: from what its remedies give for free, along their ranked moves, to a plan that is built."""
+
+import logging
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from qbisect.diagnose.findings import Findings
+from qbisect.model.recipe import Recipe
+from qbisect.remedies.protocol import Remedy, cost_of
+from qbisect.search.latency import Limit
+from qbisect.search.rank import Ranking
+from qbisect.search.standings import Standings
+from qbisect.search.trials import Moves, Trial, Trials
+from qbisect_workers.runtimes.cache import cached_property
+
+LOG = logging.getLogger(__name__)
+TRIES = 4  # builds, at one aim
+RESOLVED = 0.7  # of the way to all moves: with no goal to reach, the order is made exact that far
+FINE_ENOUGH = 0.2  # of a plan's cost: a smaller saving is not worth a build
+# A plan with more than these moves, and than this share of all int16's cost, is left to a round with more remedies.
+FEW, COSTLY = 8, 0.2
+
+
+class Round:
+    def __init__(
+        self,
+        trials: Trials,
+        standings: Standings,
+        limit: Limit,
+        base: Recipe,
+        remedies: Sequence[Remedy],
+        findings: Findings,
+    ) -> None:
+        self._trials, self._standings, self._limit, self.base = trials, standings, limit, base
+        self._remedies, self._findings = remedies, findings
+        self.ranking: Ranking | None = None  # until a plan needs moves
+        self.reach = -math.inf  # its best estimated value, if it left the plan to the next round
+
+    def run(self, is_last: bool) -> None:
+        trials, standings, objective = self._trials, self._standings, self._standings.objective
+        self._limit.restart()
+        LOG.info("A round starts with: %s", sorted(f"{step.remedy} {step.choice}".strip() for step in self.base.steps))
+        if objective.needs_best:
+            self._build_all_int16()
+            self._top()
+        elif self._surplus(()) >= 0 and (trial := trials.built(self.base, ())) and standings.meets(trial):
+            self._build_all_int16()
+            return
+        elif not is_last and self._is_left_to_the_next():
+            return
+        if not objective.wants_best:
+            self._build_all_int16()
+            self._cheapest()
+        if not any(trial.base == self.base for trial in standings.sound):
+            trials.built(self.base, ())
+
+    @property
+    def _ranked(self) -> Ranking:
+        if self.ranking is None:
+            self.ranking = Ranking(self._trials, self.base, self._remedies, self._findings, self._standings.objective)
+        return self.ranking
+
+    @cached_property
+    def _limited(self) -> Ranking:
+        """With its order cut at the limit on latency."""
+        if self._limit.limit_us:
+            self._ranked.resolve(RESOLVED)
+            self._ranked.most_cost = self._limit.most_cost(self.base, self._ranked)
+        return self._ranked
+
+    @cached_property
+    def _offset(self) -> float:
+        """How much better a build is than its estimate, as far as the last one showed."""
+        return self._standings.gain_of_fit(self.base)
+
+    def _surplus(self, moves: Moves) -> float:
+        (rows,) = self._ranked.rows(moves) if moves else self._trials.estimated([self.base])
+        return self._standings.surplus(rows) + self._offset
+
+    def _is_left_to_the_next(self) -> bool:
+        """A round that cannot reach the goal, or only at great cost, builds nothing."""
+        ranking, draft = self._ranked, self._trials.drafts.of(self.base)[0]
+        cheap = max(ranking.beyond(COSTLY * draft.backend.full_cost(draft.quant)), ranking.order[:FEW], key=len)
+        if self._surplus(cheap if self._standings.objective.job.goal_is_drop else ranking.order) >= 0:
+            return False
+        self.reach = self._standings.objective.value(*ranking.rows(ranking.order))
+        return True
+
+    def _build_all_int16(self) -> None:
+        """As a yardstick. A slow compiler builds it only where it may be the best plan that a goal is a share of."""
+        toolchain, is_needed = self._trials.toolchain, self._standings.objective.needs_best and not self._limit.limit_us
+        if (toolchain.faithful or is_needed) and toolchain.simulates and not any(r.remakes for r in self._remedies):
+            self._trials.build_all_int16(self.base)
+
+    def _top(self) -> Trial | None:
+        """The most accurate plan that is worth its cost, and that the toolchain builds within the limit."""
+        trials, ranking, trial = self._trials, self._limited, None
+        for _ in range(TRIES):
+            may_pass = trials.toolchain.faithful and self._standings.is_within_reach(*ranking.rows(ranking.order))
+            if not (may_pass or self._limit.limit_us):
+                ranking.resolve(RESOLVED)
+            trial = trials.built(self.base, ranking.order if may_pass or self._limit.limit_us else ranking.worthwhile())
+            if not (trial and self._rules_out(trial)):
+                break
+        if trial and not trials.toolchain.faithful and trials.is_faulty(trial):
+            # A compiler may compute int16 less exactly than it is simulated, and lose more by it than it gains.
+            trials.built(self.base, tuple(move for move in trial.moves if move.recipe.steps))
+        return trial
+
+    def _cheapest(self) -> None:
+        """Estimates choose a plan, and each build corrects them. The builds close in on the aim from both sides."""
+        ranking, short, enough = self._limited, -1.0, math.inf  # the costs of the nearest builds on each side
+        for attempt in range(TRIES + 1):
+            if enough == math.inf and (attempt == TRIES or self._surplus(ranking.order) < 0):
+                trial = self._top()
+                if not (trial and self._standings.meets(trial)):
+                    return
+            else:
+                moves = ranking.cheapest(self._standings.surplus, -self._offset)
+                moves = moves if cost_of(moves) > short else ranking.beyond((1 + FINE_ENOUGH) * short)
+                if attempt == TRIES or cost_of(moves) >= (1 - FINE_ENOUGH) * enough:
+                    return
+                trial = self._built(moves)
+                if trial and self._rules_out(trial):
+                    continue
+            if not (trial and trial.rows):
+                return
+            surplus = self._standings.surplus_of(trial)
+            LOG.info("Built: %d moves lie %+.2f from the aim", len(trial.moves), surplus)
+            self._offset += surplus - self._surplus(trial.moves)
+            short, enough = (short, cost_of(trial.moves)) if surplus >= 0 else (cost_of(trial.moves), enough)
+            if short >= (1 - FINE_ENOUGH) * enough or not enough:
+                return
+
+    def _built(self, moves: Moves) -> Trial | None:
+        """Idle workers build the plan that comes next if this one falls just short."""
+        trials, longer = self._trials, self._ranked.beyond((1 + FINE_ENOUGH) * cost_of(moves))
+        if trials.evaluator.executor.pool.size > 2 and trials.toolchain.budget > 1:
+            trials.evaluator.executor.ahead(partial(trials.building, self.base, longer))
+        return trials.built(self.base, moves)
+
+    def _rules_out(self, trial: Trial) -> bool:
+        """Learn from a build that was spoiled, failed or is too slow. False for a sound one."""
+        ranking = self._ranked
+        if ranking.ban(trial):
+            return True
+        if not trial.moves or not (trial.artefact.objection or self._limit.is_too_slow(trial)):
+            return False
+        self._limit.note(trial)
+        ranking.most_cost = math.inf
+        ranking.most_cost = self._limit.most_cost(self.base, ranking)
+        return True
