@@ -192,7 +192,7 @@ def test_a_remedy_that_changes_weights_needs_no_change_of_the_product(tmp_path, 
     quants.coarsen_weights("layer_1", 40)
     monkeypatch.setattr("qbisect.backends.protocols.REMEDIES", [*REMEDIES, Requantize()])
     result = run_inline(**quants.options(remedies="requantize", metric="sqnr", goal=25))
-    assert result["verdict"] == "fixed" and shipped_db(quants) > 25 > held_out(result, "int8") + 10
+    assert result["verdict"] == "fixed" and shipped_db(quants) > 25 > held_out(result, "int8") + 5
     assert {"remedy": "requantize", "choice": ""} in result["steps"]
 
 

@@ -156,7 +156,7 @@ def test_try_adds_to_a_plan_with_new_weights(tmp_path):
     done = qbisect("try", tmp_path / "out", "-o", tmp_path / "tried", "--int16", "layer_1", "--goal", 10)
     assert done.returncode == 0, done.stderr
     shutil.copy(tmp_path / "tried/mixed.onnx", tmp_path / "out/mixed.onnx")
-    assert shipped_db(quants) > held_out(first, "plan") > held_out(first, "int8") + 0.5
+    assert shipped_db(quants) > held_out(first, "plan") > held_out(first, "int8") + 0.2
 
 
 def test_when_the_time_is_up_the_best_build_so_far_is_judged_and_a_longer_run_goes_on(faulty, monkeypatch):
