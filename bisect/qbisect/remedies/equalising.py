@@ -11,7 +11,7 @@ from qbisect.model.layers import find_layers
 from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import Recipe
 from qbisect.model.revision import noting, revised
-from qbisect.remedies.protocol import Draft, Remedy, Stage
+from qbisect.remedies.protocol import Draft, Remedy, Stage, fit_samples
 from qbisect.wording import tr
 from qbisect_workers.fitting.layers import Layer, rescaled_qparams
 from qbisect_workers.tasks.fits import ChannelSpread
@@ -65,7 +65,7 @@ def equalised(evaluator: Evaluator) -> QuantModel:
 
 
 def channel_spreads(evaluator: Evaluator, tensors: Sequence[str]) -> dict[str, np.ndarray]:
-    samples = evaluator.samples.calibration
+    samples = fit_samples(evaluator.samples)
     shares = (samples[first : first + SAMPLES_IN_A_TASK] for first in range(0, len(samples), SAMPLES_IN_A_TASK))
     found = evaluator.executor.perform(
         [ChannelSpread(evaluator.subject, some, tuple(tensors)) for some in shares], SAMPLES_IN_A_TASK

@@ -60,7 +60,7 @@ def test_the_command_for_a_caffe_config_builds_it(build, toolchain, tmp_path):
 @pytest.mark.parametrize(("key", "kind"), [("caffe_model", "caffe"), ("onnx_model", "onnx")])
 def test_the_command_names_the_type_of_the_model(key, kind):
     plan = schema.Prescription(hb_config=f"model_parameters: {{{key}: a}}", overrides=[])
-    assert backend_named("hb_mapper").how_to_apply("a.yaml", plan).endswith(f"--config a.yaml --model-type {kind}")
+    assert backend_named("hb_mapper").command("a.yaml", plan).endswith(f"--config a.yaml --model-type {kind}")
 
 
 def test_a_plan_in_the_configs_own_folder_does_not_build_over_the_users_build(build):

@@ -75,7 +75,7 @@ class HbCompile(QdqBackend):
     def omits(self, plan: schema.Prescription) -> list[schema.Override]:
         return [override for override in plan.overrides if override.remedy != "int16"]
 
-    def how_to_apply(self, path: str, plan: schema.Prescription | None = None) -> str:
+    def how_to_apply(self, path: str) -> str:
         return tr("Name {path} as quant_config under calibration_parameters, and build with hb_compile.", path=path)
 
 
@@ -225,8 +225,13 @@ class HbMapper(QdqBackend):
             notes.append(tr("Convs made dense: {nodes}.", nodes=listing(rewrite.dense)))
         return notes
 
-    def how_to_apply(self, path: str, plan: schema.Prescription | None = None) -> str:
-        is_caffe = plan and plan.hb_config and round_trip().load(plan.hb_config)[MODEL].get("caffe_model")
+    def how_to_apply(self, path: str) -> str:
+        return tr("Build {path} with hb_mapper. If it holds only new settings, merge them into your config.", path=path)
+
+    def command(self, path: str, plan: schema.Prescription) -> str | None:
+        if not plan.hb_config:
+            return None
+        is_caffe = round_trip().load(plan.hb_config)[MODEL].get("caffe_model")
         return f"hb_mapper makertbin --config {path} --model-type {'caffe' if is_caffe else 'onnx'}"
 
     def rules(self, quant: QuantModel) -> Rules:

@@ -72,6 +72,7 @@ class Gates(Remedy):
             Move(
                 Recipe.of((Format(each, self.name) for each in around), [Step(self.name, node)]),
                 cast("HbMapper", backend).rules(quant).gate_cost(around[0]),
+                precedes=True,
             )
             for node, around in found.items()
             if evenness(around[1]) <= self.most_even
