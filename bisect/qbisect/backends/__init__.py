@@ -6,6 +6,7 @@ from qbisect.backends.horizon.backend import HbCompile, HbMapper
 from qbisect.backends.ort import AnyNpu, Ort
 from qbisect.backends.protocols import Backend
 from qbisect.backends.qnn.backend import Qnn
+from qbisect.backends.rknn.backend import Rknn
 from qbisect.backends.source import Source
 from qbisect.errors import InputError
 from qbisect.job.options import Job
@@ -13,7 +14,7 @@ from qbisect_workers.runtimes.toolchains import ToolchainSpec
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
-    for backend in (Ort(), Cpu(), AnyNpu(), Aimet("aimet"), Aimet("qairt"), HbMapper(), HbCompile(), Qnn())
+    for backend in (Ort(), Cpu(), AnyNpu(), Aimet("aimet"), Aimet("qairt"), HbMapper(), HbCompile(), Qnn(), Rknn())
 }
 
 

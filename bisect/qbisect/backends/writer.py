@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from qbisect.model.graphs import add_constant, drop_unused, opset_of, replace_nodes
+from qbisect.model.graphs import add_constant, attributes, drop_unused, opset_of, replace_nodes
 from qbisect.model.mixed import BIAS_CODES, BIAS_ROOM, STANDARD_16_BIT_OPSET, allow_axes
 from qbisect.model.recipe import WIDE
 from qbisect_workers.graph.edits import CONTRIB, QuantParams, import_contrib
@@ -54,3 +54,12 @@ def with_bias(step: float, weights: QuantParams, bias: np.ndarray) -> tuple[Quan
     scales = np.maximum(weights.scales, least).astype(np.float32)
     of_bias = QuantParams(tuple((scales * np.float32(step)).tolist()), (0,) * len(scales), 32, True, bias.ndim - 1)
     return QuantParams(tuple(scales.tolist()), weights.zero_points, weights.bits, weights.signed, weights.axis), of_bias
+
+
+def by_output(layer: onnx.NodeProto, weights: np.ndarray) -> tuple[int, np.ndarray]:
+    """The axis of a layer's outputs in its weights, and a row of weights for each."""
+    if layer.op_type == "Conv" or attributes(layer).get("transB"):
+        axis = 0
+    else:
+        axis = 1 if layer.op_type == "ConvTranspose" else weights.ndim - 1
+    return axis, np.moveaxis(weights, axis, 0).reshape(weights.shape[axis], -1)

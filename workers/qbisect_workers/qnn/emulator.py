@@ -2,8 +2,10 @@
 
 import sys
 from pathlib import Path
+from types import ModuleType
+from typing import ClassVar
 
-from qbisect_workers.qnn import handlers
+from qbisect_workers.qnn import handlers as htp
 from qbisect_workers.runtimes.toolchains import ExternalToolchain
 from qbisect_workers.tasks.emulated import Emulated
 
@@ -21,4 +23,4 @@ class QnnToolchain(ExternalToolchain):
 class OnHtp(Emulated):
     resource = QnnToolchain.resource
     toolchain = QnnToolchain
-    handlers = handlers
+    handlers: ClassVar[ModuleType] = htp

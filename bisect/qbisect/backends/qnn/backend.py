@@ -89,8 +89,7 @@ class Qnn(AnyNpu):
 
     def how_to_apply(self, path: str) -> str:
         return tr(
-            "Ship mixed.onnx. To quantize again, give {path} to get_qnn_qdq_config as init_overrides, and measure "
-            "that model.",
+            "To quantize again, give {path} to get_qnn_qdq_config as init_overrides, and measure that model.",
             path=path,
         )
 

@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 
 from qbisect.backends.qnn.stripping import stripped
-from qbisect.backends.writer import Writer, with_bias
+from qbisect.backends.writer import Writer, by_output, with_bias
 from qbisect.model.dialects.alignment import CLAMPS
-from qbisect.model.graphs import LEARNED_OPS, MOVING_OPS, Topology, attributes
+from qbisect.model.graphs import LEARNED_OPS, MOVING_OPS, Topology
 from qbisect.model.recipe import WIDE, Span
 from qbisect_workers.graph.edits import QuantParams
 
@@ -148,7 +148,6 @@ class _Rewriter:
 
 def _by_channel(node: onnx.NodeProto, weights: np.ndarray) -> QuantParams:
     """Symmetric int8, for weights that were left in float or are in a form that the HTP refuses."""
-    axis = 0 if node.op_type == "Conv" or attributes(node).get("transB") else min(1, weights.ndim - 1)
-    axis = weights.ndim - 1 if node.op_type == "MatMul" else axis
-    largest = np.abs(np.moveaxis(weights, axis, 0)).reshape(weights.shape[axis], -1).max(axis=1)
+    axis, rows = by_output(node, weights)
+    largest = np.abs(rows).max(axis=1)
     return QuantParams(tuple(np.where(largest > 0, largest / 127, 1).tolist()), (0,) * len(largest), NARROW, True, axis)

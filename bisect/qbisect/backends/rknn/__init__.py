@@ -1,0 +1,1 @@
+"""Rockchip's NPUs, through rknn-toolkit2's hybrid quantization."""

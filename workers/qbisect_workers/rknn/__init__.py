@@ -1,0 +1,1 @@
+"""Rockchip: the compiler and the simulator of rknn-toolkit2."""
