@@ -68,3 +68,14 @@ def test_a_metric_where_lower_is_better_does_not_call_a_ruined_model_healthy(cla
 
     result = run_inline(**classifier[0].options(metric=error, goal=0.1))
     assert result["verdict"] == "fixed" and any("lower is better" in note for note in result["notes"])
+
+
+def test_evaluate_gets_the_models_own_outputs_behind_an_argmax(tmp_path):
+    net = Net(x=[1, 8, 1, 1])
+    quants = make_twins(tmp_path, net.model(net("ArgMax", net("Flatten", net.conv("x", gain=8.0)), axis=1)))
+    answers = outputs_of(quants.float_model, quants.feeds)
+
+    def score(names, outputs):
+        return np.mean([label == answers[int(name[:-4])] for name, (label,) in zip(names, outputs, strict=True)])
+
+    assert by_model(run_inline(**quants.options(evaluate=score)))["float"] == 1

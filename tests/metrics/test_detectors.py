@@ -12,8 +12,11 @@ from models import Net, make_twins
 from qbisect import InputError
 from qbisect.metrics import metric_named
 from qbisect.metrics.detectors import find_detector
+from qbisect.metrics.drop.finding import find_reading
 from qbisect.metrics.examples import Examples
-from qbisect.metrics.scoring import Rows
+from qbisect.metrics.parts import Part
+from qbisect.metrics.scoring import Rows, Scorer
+from qbisect.metrics.signal import Auto
 from qbisect.model.pair import showing
 from qbisect_workers.runtimes.sessions import OrtSession
 from scores import held_out
@@ -124,6 +127,7 @@ def fastestdet():
 V5, V8 = np.hstack([centred(), with_objectness()]), np.hstack([centred(), class_scores()])
 WEIGHTS, PROTOTYPES, KEYPOINTS = 2 * noise(len(GRID), 32) - 1, noise(32, 24, 40), 90 * noise(len(GRID), 51)
 LOGITS, PICKED = logit(class_scores()), picks(queries(cornered()))
+EXTRAS = np.concatenate([WEIGHTS, KEYPOINTS, noise(len(GRID), 1)], axis=None).astype("f")
 EXPORTS = {
     "YOLOv5": ("yolov5", 0, [V5]),
     "YOLOv5, transposed": ("yolov5", 0, [V5.T]),
@@ -144,14 +148,14 @@ EXPORTS = {
     "NMS with padding": ("end2end", 0, [PICKED * (PICKED[:, 4:5] > 0.25)]),
     "end-to-end segmentation": ("end2end", 32, [np.hstack([PICKED, queries(WEIGHTS)]), PROTOTYPES]),
     "classes, boxes and scores": ("end2end", 0, [PICKED[:, 5], PICKED[:, :4], PICKED[:, 4]]),
-    "D-Robotics' YOLOv8": ("yolov8-raw", 0, heads(LOGITS, dfl())),
+    "YOLOv8's raw heads": ("yolov8-raw", 0, heads(LOGITS, dfl())),
     "the same, in another order": ("yolov8-raw", 0, heads(dfl())[::-1] + heads(LOGITS)),
     "the same, with 64 classes": ("yolov8-raw", 0, heads(dfl(), logit(class_scores(64)))),
     "the same, with masks": ("yolov8-raw", 32, [*heads(WEIGHTS, LOGITS, dfl()), PROTOTYPES.transpose(1, 2, 0)]),
     "the same, without DFL": ("yolov8-raw", 0, heads(LOGITS, reaches())),
     "NCHW heads after a sigmoid": ("yolov8-raw", 1, nchw(heads(dfl(), class_scores(), noise(len(GRID), 1)))),
     "one NCHW head a stride": ("yolov8-raw", 0, nchw(heads(np.hstack([dfl(), LOGITS])))),
-    "D-Robotics' YOLOv5": ("yolov5-raw", 0, yolov5_heads()),
+    "YOLOv5's raw heads": ("yolov5-raw", 0, yolov5_heads()),
     "the same, in NCHW": ("yolov5-raw", 0, nchw(yolov5_heads())),
     "FastestDet": ("fastestdet", 0, fastestdet()),
 }
@@ -176,6 +180,23 @@ def test_each_layout_is_found_named_and_decoded(export):
     assert boxes.scores == pytest.approx(SCORES, abs=1e-4) and list(boxes.classes) == list(KINDS)
     assert list(metric.tally(batched(outputs), batched(outputs))) == [4, 4, 0, 2]
     assert metric.tally(batched(outputs), [0 * output for output in batched(outputs)])[0] == 0
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_each_layout_is_a_detector_whose_drop_shows_a_loss_in_any_output(export):
+    reference = batched(EXPORTS[export][2])
+    metric = Auto(reading=find_reading(Examples([reference], SIZE)))
+    parts = tuple(Part(str(at), at, None, ((0, 1),), np.square(each).sum()) for at, each in enumerate(reference))
+    scorer = Scorer(metric, parts)
+
+    def drop(outputs):
+        return metric.drop(scorer.rows(scorer.row(reference, outputs)[None]))
+
+    assert metric.task == "detector" and drop([each * np.float32(1.0001) for each in reference]) < 0.001
+    assert drop([np.roll(each, 1) for each in reference]) > 0.5
+    if EXPORTS[export][1]:
+        without_extras = [np.where(np.isin(each, EXTRAS), 0, each) for each in reference]
+        assert drop(without_extras) > 0.1
 
 
 def test_an_open_layout_is_said_to_be_assumed_and_the_option_settles_it():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qbisect.metrics.boxes import Boxes, iou
-from qbisect.metrics.detectors import Detector, require_detector
+from qbisect.metrics.detectors import Detector, layout_note, require_detector
 from qbisect.metrics.detectors.protocol import CONFIDENT, images_of
 from qbisect.metrics.drop.objects import PLAUSIBLE
 from qbisect.metrics.examples import Examples
@@ -26,7 +26,8 @@ class Detections(Agreement):
     detector: Detector | None = None  # until it is fitted
 
     def fitted(self, examples: Examples) -> tuple[Agreement, list[str]]:
-        return type(self)(require_detector(examples, f"--metric {self.name}", "Use --metric auto.")), []
+        detector = require_detector(examples, f"--metric {self.name}", "Use --metric auto, or a module:function.")
+        return type(self)(detector), [layout_note(detector, examples)]
 
     def tally(self, reference: Outputs, outputs: Outputs) -> Sequence[float]:
         images = zip(images_of(reference), images_of(outputs), strict=True)
