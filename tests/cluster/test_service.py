@@ -7,6 +7,7 @@ import subprocess
 import threading
 import zipfile
 from contextlib import contextmanager
+from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -187,16 +188,16 @@ def test_an_x5_job_with_new_weights_comes_back_whole_from_the_one_node_that_comp
     cluster, toolchain, build, tmp_path
 ):
     node, folder, out = cluster.add_node(resources={"hb_mapper": 1}), build("uneven"), tmp_path / "out"
-    options = ["--hb-config", folder / "model.yaml", "--remedies", "weights", "--recover", 0.5, "--builds", 2]
+    options = ["--hb-config", folder / "model.yaml", "--remedies", "all", "--goal", 28, "--builds", 3]
     job_id = on(cluster, "submit", *options).stdout.strip()
     shutil.rmtree(folder)
     on(cluster, "fetch", job_id, "-o", out, "--wait")
     cluster.kill_node(node)
     result, config = result_in(out), (out / "hb_mapper.yaml").read_text()
-    assert result["verified"] and "weights" in {change["remedy"] for change in result["changes"]}
+    assert result["verified"] and "rounding" in {change["remedy"] for change in result["changes"]}
     assert {"float_fitted.onnx", "model_output/tiny.bin"} <= set(result["files"])
-    assert all((out / name).stat().st_size for name in result["files"])
-    assert "float_fitted.onnx" in config and str(folder / "cal_x") in config and str(cluster.home) not in config
+    assert all(sha256((out / name).read_bytes()).hexdigest() == result["digests"][name] for name in result["files"])
+    assert '"float_fitted.onnx"' in config and str(cluster.home) not in config + json.dumps(result)
 
 
 def test_a_path_that_the_cluster_lacks_too_fails_the_job_with_its_message(cluster, tmp_path):
