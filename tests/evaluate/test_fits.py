@@ -5,16 +5,20 @@ from tempfile import mkdtemp
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from models import Net
 from qbisect.evaluate.executor import CachedExecutor
 from qbisect.evaluate.fits import fit_layers
+from qbisect.evaluate.workers import workers_for
+from qbisect.job.options import Job
 from qbisect.job.progress import Progress
 from qbisect_workers.fitting.layers import Layer, Window
 from qbisect_workers.fitting.sums import Sums
 from qbisect_workers.graph.edits import Quantize, QuantParams
 from qbisect_workers.pool.inline import InlinePool
 from qbisect_workers.tasks.blobs import Catalog, pack
+from qbisect_workers.tasks.fits import binned
 from qbisect_workers.tasks.shards import Gather
 from qbisect_workers.tasks.worker import Subject, Worker
 
@@ -51,6 +55,9 @@ class Case:
 
         pool = Pool(self.catalog, self.folder / mkdtemp(dir=self.folder), cache_bytes)
         pool.size = size
+        return self.fit_on(pool, store)
+
+    def fit_on(self, pool, store=":memory:"):
         with closing(CachedExecutor(pool, store, Progress())) as executor:
             return pack(fit_layers(executor, self.catalog, self.subject, self.edits, self.layers, STEPS, self.samples))
 
@@ -59,6 +66,19 @@ class Case:
 def test_any_number_of_workers_and_any_memory_give_the_same_bytes(tmp_path, samples):
     case = Case(tmp_path, samples)
     assert case.fit() == case.fit(size=3) == case.fit(size=32) == case.fit(cache_bytes=0)
+
+
+def test_ray_gives_the_bytes_of_one_worker_whatever_threads_blas_had(tmp_path):
+    case, fits = Case(tmp_path), set()
+    (tmp_path / ".qbisect").mkdir()
+    for count in (1, 2):
+        with (
+            threadpool_limits(2),
+            workers_for(Job.model_construct(output=tmp_path, workers=count), case.catalog) as pool,
+        ):
+            assert {library["num_threads"] for library in threadpool_info()} == {1}
+            fits.add(case.fit_on(pool))
+    assert len(fits) == 1
 
 
 def test_a_worker_that_lost_its_shards_makes_them_again(tmp_path):
@@ -95,3 +115,11 @@ def test_sums_of_shards_are_those_of_all_rows_despite_a_large_mean(rows):
     total, every = first + second + third, np.concatenate(values, axis=2).astype(float)
     centred = every - every.mean(axis=2, keepdims=True)
     assert np.allclose(total.products(total.mean), centred @ centred[:, :5].swapaxes(1, 2), atol=0.02)
+
+
+def test_a_large_tensors_histogram_has_its_outliers_exactly_and_its_bulk_closely():
+    values = np.random.default_rng(0).laplace(size=13 * 2**15).astype("f")
+    values[[1, 2]] = 1000, -500
+    sampled, exact = binned(values), sum(binned(part) for part in np.split(values, 13))
+    assert np.abs(np.cumsum(sampled - exact)).max() < 0.01 * len(values)
+    assert all(sampled[binned(values[at : at + 1]).argmax()] == 1 for at in (1, 2))

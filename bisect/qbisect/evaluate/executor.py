@@ -53,6 +53,7 @@ class Scope:
 
     is_ahead: bool = False
     parent: "Scope | None" = None
+    jobs: int = 1  # that share the workers
     has_ended: bool = False
 
     @property
@@ -105,6 +106,7 @@ class CachedExecutor:
         """For each probe, a row for each sample."""
         setting, others = _key(scoring), (scoring.reference, scoring.beside)
         keys = [_key(setting, probe, self._machine(resource_of(probe, *others))) for probe in probes]
+        workers = math.ceil(self.pool.size / self._scope.jobs)  # each that takes part must open the same sessions
         if not self._scope.is_ahead:
             self.work.probes.update(keys)
 
@@ -118,7 +120,7 @@ class CachedExecutor:
                 whole = (([one], some) for one in waiting)
                 # A task holds a session for each whole model in it.
                 most = 1 if any(isinstance(probe, Whole) for _, probe in waiting) else len(waiting)
-                for group, share in whole if scoring.stream else share_out(waiting, some, self.pool.size, most):
+                for group, share in whole if scoring.stream else share_out(waiting, some, workers, most):
                     own = [key + sample for sample in share for key, _ in group]
                     task = Measure(scoring, tuple(probe for _, probe in group), share)
                     yield Flight(Request(task), own, _rows_as_bytes, len(own), len(own))
@@ -153,7 +155,7 @@ class CachedExecutor:
         items = list(items)
         if self.pool.size == 1 or len(items) < 2:
             return [job(item) for item in items]
-        scope = Scope(self._scope.is_ahead, self._scope)
+        scope = Scope(self._scope.is_ahead, self._scope, self._scope.jobs * len(items))
         with ThreadPoolExecutor(TASKS_FOR_A_WORKER * self.pool.size) as threads:
             try:
                 futures = [threads.submit(copy_context().run, _within, scope, partial(job, item)) for item in items]

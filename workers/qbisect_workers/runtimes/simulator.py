@@ -34,7 +34,7 @@ class Simulator:
         self.segments = self.extractor.segments()
         self._subgraphs = [self.extractor.extract(segment.outputs, segment.alive) for segment in self.segments]
         self._sizes = [each.ByteSize() + bytes_outside(each) + SESSION_OVERHEAD_BYTES for each in self._subgraphs]
-        size = sum(self._sizes)
+        size = self.size = sum(self._sizes)
         self._sessions = Budgeted[OrtSession](
             min(SESSIONS_IN_MODELS * size, SESSIONS_IN_LARGE_MODELS * size + SPARE_BYTES)
         )

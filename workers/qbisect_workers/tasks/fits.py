@@ -9,6 +9,7 @@ from qbisect_workers.tasks.worker import Subject, Worker
 
 # A histogram's bin is a float's sign, exponent and first four binary digits, so that all samples share the bins.
 SHIFT, SIGNED_BINS = 19, 2**12
+SAMPLED_FROM, STRIDES, FOR_THE_BULK = 2**16, (13, 17, 19, 23), 64
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,22 @@ class Histograms(OnSamples):
         for sample in self.samples:
             for arrays in worker.simulator(self.subject).trace({}, worker.arrays(sample), counts):
                 for name, array in arrays.items():
-                    bins = np.ascontiguousarray(array, np.float32).view(np.uint32).ravel() >> SHIFT
-                    counts[name] += np.bincount(bins, minlength=2 * SIGNED_BINS)
+                    counts[name] += binned(np.ascontiguousarray(array, np.float32).ravel())
         middles = ((np.arange(2 * SIGNED_BINS, dtype=np.uint32) << SHIFT) + 2 ** (SHIFT - 1)).view(np.float32)
         middles[[0, SIGNED_BINS]] = 0
         seen = {name: (each > 0) & np.isfinite(middles) for name, each in counts.items()}
         return {name: np.stack([middles[where], counts[name][where]]) for name, where in seen.items()}
+
+
+def binned(values: np.ndarray) -> np.ndarray:
+    """A large tensor's tails are counted exactly, as they decide a range. Its bulk is sampled, which is far quicker."""
+
+    def counted(some: np.ndarray) -> np.ndarray:
+        return np.bincount(some.view(np.uint32) >> SHIFT, minlength=2 * SIGNED_BINS)
+
+    stride = next((each for each in STRIDES if len(values) % each), None)  # so that it meets every row and channel
+    if len(values) < SAMPLED_FROM or stride is None:
+        return counted(values)
+    some = values[::stride].copy()
+    low, high = (end.reduce(some[::FOR_THE_BULK]) for end in (np.fmin, np.fmax))
+    return stride * counted(some[(some >= low) & (some <= high)]) + counted(values[(values < low) | (values > high)])

@@ -16,7 +16,7 @@ from qbisect_workers.tasks.blobs import BlobCache, unpack
 
 T = TypeVar("T")
 Spec = TypeVar("Spec", bound=ToolchainSpec)
-OPEN_MODELS = 3
+OPEN_MODELS, OPEN_SIMULATORS = 3, 4
 MODEL_BYTES = 2**25  # a larger model counts as several
 
 
@@ -63,7 +63,7 @@ class Worker:
         self.cache_bytes = cache_bytes
         self.toolchains = {toolchain.resource: toolchain for toolchain in toolchains}
         self._state: dict[Hashable, Any] = {}
-        self._simulators = Budgeted[Simulator](2)
+        self._simulators = Budgeted[Simulator](OPEN_SIMULATORS)
         self._activations = Budgeted[Arrays](cache_bytes)
         self.models = Budgeted[Any](OPEN_MODELS)
 
@@ -94,7 +94,12 @@ class Worker:
         return self.models.get(key, lambda: start(model), lambda _: count)
 
     def simulator(self, subject: Subject) -> Simulator:
-        return self._simulators.get(subject, lambda: Simulator(self.model(subject.graph), self.swaps(subject)))
+        """Jobs that run side by side take turns with theirs. Of a large model, only two stay open."""
+        return self._simulators.get(
+            subject,
+            lambda: Simulator(self.model(subject.graph), self.swaps(subject)),
+            lambda made: 1 if made.size < MODEL_BYTES else OPEN_SIMULATORS // 2,
+        )
 
     def activations(self, key: object, make: Callable[[], Arrays]) -> Arrays:
         return self._activations.get(key, make, lambda arrays: sum(array.nbytes for array in arrays.values()))
