@@ -12,9 +12,8 @@ def require(toolchain: ExternalToolchain, job: Job, executor: CachedExecutor, ho
     name, package = toolchain.resource, toolchain.module
     if job.address and not executor.pool.offers(name):
         raise InputError(f"--target {name}: no node of the cluster offers the Ray resource {name}. {how_to_install}")
-    if not job.address and toolchain.place and not toolchain.holds(toolchain.place):
-        given = f"--toolchain {job.toolchain}" if job.toolchain else f"--toolchain-command {job.toolchain_command}"
-        raise InputError(f"{given}: qbisect finds no {package} there. {how_to_install}")
+    if job.toolchain and not job.address and not toolchain.holds(str(job.toolchain)):
+        raise InputError(f"--toolchain {job.toolchain}: that Python environment has no {package}. {how_to_install}")
     if not executor.pool.offers(name):
         raise InputError(f"--target {name}: its compiler is not installed. {how_to_install}")
 

@@ -76,6 +76,9 @@ class Qnn(AnyNpu):
     def weight_cost(self, quant: QuantModel, weight: Weight) -> float | None:
         return None
 
+    def kept_in_float(self, quant: QuantModel, nodes: Collection[str]) -> Recipe | None:
+        return None
+
     def toolchain(self, evaluator: Evaluator, pair: Pair) -> Toolchain:
         assert self.job
         if not self.job.builds:

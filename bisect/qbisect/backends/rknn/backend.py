@@ -173,7 +173,7 @@ class Toolkit(Toolchain):
         if not isinstance(artefact, Built):
             return artefact
         report, first, ops = artefact.report, self._given.report, self._backend.matching.ops
-        speed = _speed(report, first)
+        speed = speed_of(report, first)
         artefact = replace(artefact, speed=speed, price=speed.latency_us if speed else 0)
         if len(moved := _cpu_layers(report)) <= len(_cpu_layers(first)):
             return artefact
@@ -215,7 +215,7 @@ class Toolkit(Toolchain):
         artefact = self._build(self._pair.quant, Recipe(), False)
         if not isinstance(artefact, Built):
             raise InputError(f"{self._job.float_model}: rknn-toolkit2 cannot build it: {artefact.error}")
-        speed = _speed(artefact.report, artefact.report)
+        speed = speed_of(artefact.report, artefact.report)
         return replace(artefact, speed=speed, price=speed.latency_us if speed else 0)
 
     def _build(self, quant: QuantModel, recipe: Recipe, is_quick: bool) -> Artefact:
@@ -234,7 +234,7 @@ def _cpu_layers(report: Report) -> list[str]:
     return [layer.name for layer in report.layers if layer.on_cpu]
 
 
-def _speed(report: Report, first: Report) -> Speed | None:
+def speed_of(report: Report, first: Report) -> Speed | None:
     """A limit must hold both with the layers that the compiler does not count, and by its own count."""
     if not _counted(first):
         return None
