@@ -1,6 +1,6 @@
 """What must hold before quantization can be blamed: fitting samples, and quantized models that agree unquantized."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,14 +8,13 @@ import onnx
 
 from qbisect.diagnose.causes import has_stand_in, is_unset
 from qbisect.evaluate.evaluator import Evaluator
-from qbisect.metrics.scoring import Rows, decibels
+from qbisect.metrics.scoring import decibels
 from qbisect.model.pair import output_names
 from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import Recipe
 from qbisect.samples.split import spaced
 from qbisect.wording import tr
 from qbisect_workers.graph.edits import Clamp
-from qbisect_workers.tasks.probes import Simulated
 from qbisect_workers.tasks.surveys import Glimpses
 
 SAMPLES = 4
@@ -122,19 +121,18 @@ def disagreement(
     return None, notes
 
 
-def unseen_clipping(evaluator: Evaluator, roomy: Collection[str]) -> Rows | None:
-    """What clipping would do to the held-out samples, had they not helped to set min-max ranges.
+def ranges_without_holdout(evaluator: Evaluator) -> list[Clamp]:
+    """Min-max ranges that the held-out samples helped to set, as the other samples alone would have set them.
 
-    Such ranges never clip their own samples, and nearly always clip others somewhere. Here each range that they set
-    ends where the other samples do. None if the held-out samples are new to the model, and so show that themselves.
+    Such ranges never clip their own samples, and nearly always clip new ones somewhere. These show what that costs.
     """
     quant, samples = evaluator.quant, evaluator.samples
-    quantizers = [q for q in quant.quantizers if not (q.constant or q.qparams.scales[1:] or q.tensor_id in roomy)]
+    quantizers = [q for q in quant.quantizers if not (q.constant or q.qparams.scales[1:])]
     if not (quant.calibrated and quantizers) or samples.stream:
-        return None
+        return []
     held = evaluator.extremes((q.tensor_id for q in quantizers), samples.holdout)
     if any(_outside(q, np.array(held[q.tensor_id])) for q in quantizers):
-        return None
+        return []
     rest, edits = evaluator.extremes(held, spaced(samples.calibration, MOST_SURVEYED)), []
     for q in quantizers:
         own, seen = held[q.tensor_id], rest[q.tensor_id]
@@ -144,7 +142,7 @@ def unseen_clipping(evaluator: Evaluator, roomy: Collection[str]) -> Rows | None
             reach = max(-seen[0], seen[1])
             ends = (-reach, reach) if q.qparams.symmetric else (min(seen[0], 0), max(seen[1], 0))
             edits += [Clamp(q.tensor_id, *ends)] if own[0] < ends[0] or own[1] > ends[1] else []
-    return evaluator.rows([Simulated(tuple(edits))], samples.holdout)[0] if edits else None
+    return edits
 
 
 def _width(quantizer: Quantizer) -> float:

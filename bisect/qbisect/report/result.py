@@ -120,7 +120,7 @@ def _drops(plan: Plan) -> list[schema.Drop]:
     samples, described = plan.examination.tested_on(plan.trial), []
     roles: list[schema.Role] = ["int8", "plan"] if plan.trial.changes else ["int8"]
     for role in roles:
-        estimate, truth = plan.examination.drops(plan.roles[role], samples)
+        estimate, truth = plan.examination.judge.drops(plan.roles[role], samples)
         described += [
             schema.Drop(
                 model=role,

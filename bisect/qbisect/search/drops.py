@@ -8,10 +8,15 @@ from statistics import NormalDist
 import numpy as np
 
 from qbisect import schema
+from qbisect.diagnose.premises import ranges_without_holdout
 from qbisect.evaluate.accuracy import Truth, UserScore, known_samples, true_scores
 from qbisect.evaluate.evaluator import Evaluator
 from qbisect.metrics.scoring import Rows
-from qbisect_workers.tasks.probes import Probe
+from qbisect.model.recipe import FLOAT, Recipe
+from qbisect.search.trials import Trial
+from qbisect_workers.graph.edits import Clamp
+from qbisect_workers.runtimes.cache import cached_property
+from qbisect_workers.tasks.probes import Probe, Simulated
 
 BOUND = 1.645  # standard errors from an estimate to its one-sided 95% bound
 UNSEEN_EVENTS = 3  # that none of n samples showed a wrong answer puts their share under 3 / n, at 95%
@@ -35,7 +40,7 @@ class Drop:
         """About how many samples would put both bounds on one side of this level."""
         reach = self.high - self.value if self.value <= most else self.value - self.low
         count = self.count * max(reach / max(abs(most - self.value), most / 10), 1) ** 2
-        return int(float(f"{1.2 * count:.2g}"))
+        return int(float(f"{max(count, 2 * self.count):.2g}"))
 
 
 def in_db(drop: np.ndarray | float) -> np.ndarray:
@@ -60,10 +65,23 @@ class Judge:
     reference: Probe
     truth: Truth | None
 
-    def drops(self, probe: Probe, samples: Sequence[str]) -> tuple[Drop, Drop | None]:
+    def drops(self, trial: Trial, samples: Sequence[str]) -> tuple[Drop, Drop | None]:
         """The estimate, and the true drop if some of these samples have labels."""
-        (rows,) = self.evaluator.rows([probe], samples, self.reference)
-        return estimated_drop(self.evaluator, rows, samples), self._true_drop(probe, samples)
+        assert trial.artefact.probe
+        (rows,) = self.evaluator.rows([trial.artefact.probe], samples, self.reference)
+        estimate = estimated_drop(self.evaluator, rows, samples).adding(self._hidden_clipping(trial.changes))
+        return estimate, self._true_drop(trial.artefact.probe, samples)
+
+    def _hidden_clipping(self, changes: Recipe) -> float:
+        """The drop from clipping that no sample shows, because all of them set the ranges."""
+        roomy = {*changes.spans, *(name for name, bits in changes.bits.items() if bits == FLOAT)}
+        clamps = () if changes.is_remade else tuple(clamp for clamp in self._clamps if clamp.tensor not in roomy)
+        held = self.evaluator.samples.holdout
+        return self.evaluator.metric.drop(*self.evaluator.rows([Simulated(clamps)], held)) if clamps else 0.0
+
+    @cached_property
+    def _clamps(self) -> list[Clamp]:
+        return ranges_without_holdout(self.evaluator)
 
     def _true_drop(self, probe: Probe, samples: Sequence[str]) -> Drop | None:
         evaluator = self.evaluator

@@ -1,18 +1,17 @@
 """The test of one model, on samples that had no say in choosing it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from qbisect import schema
-from qbisect.diagnose.premises import Objection, unseen_clipping
+from qbisect.diagnose.premises import Objection
 from qbisect.evaluate.intervals import least_share
 from qbisect.job.options import Job
 from qbisect.metrics.drop.protocol import HEALTHY_DB
 from qbisect.metrics.scoring import Metric, Rows
-from qbisect.model.recipe import FLOAT
-from qbisect.search.drops import Drop, Judge, deciding, estimated_drop
+from qbisect.search.drops import Drop, Judge, deciding
 from qbisect.search.objective import ShareGoal
 from qbisect.search.standings import Standings
 from qbisect.search.trials import Trial
@@ -43,17 +42,6 @@ class Examination:
         evaluator, probe = self.judge.evaluator, trial.artefact.probe
         assert probe
         return evaluator.rows([probe], evaluator.samples.holdout, self.judge.reference)[0]
-
-    def drops(self, trial: Trial, samples: Sequence[str]) -> tuple[Drop, Drop | None]:
-        assert trial.artefact.probe
-        estimate, truth = self.judge.drops(trial.artefact.probe, samples)
-        if self.job.goal_is_drop and estimate.value <= self.job.max_drop and not trial.quant.applied.is_remade:
-            evaluator = self.judge.evaluator
-            if clipped := unseen_clipping(
-                evaluator, {*trial.changes.spans, *(n for n, bits in trial.changes.bits.items() if bits == FLOAT)}
-            ):
-                estimate = estimate.adding(estimated_drop(evaluator, clipped, evaluator.samples.holdout).value)
-        return estimate, truth
 
     def is_healthy(self, given: Trial) -> bool:
         """The held-out samples are looked at only if the search's own leave that possible."""
@@ -95,7 +83,7 @@ class Examination:
 
     def _of_drop(self, trial: Trial) -> Shortfall | None:
         most = self.job.max_drop
-        drop = deciding(*self.drops(trial, self.tested_on(trial)), most)
+        drop = deciding(*self.judge.drops(trial, self.tested_on(trial)), most)
         if drop.high <= most and self._passes_search(trial):
             return None
         if drop.high <= most:
@@ -164,7 +152,7 @@ class Examination:
 
     def _of_labels(self, trial: Trial) -> Shortfall | None:
         """No score overrules a drop that the labels prove."""
-        truth = self.drops(trial, self.tested_on(trial))[1] if self.judge.truth else None
+        truth = self.judge.drops(trial, self.tested_on(trial))[1] if self.judge.truth else None
         if not (truth and truth.low > self.job.max_drop):
             return None
         return Shortfall(

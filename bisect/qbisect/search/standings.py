@@ -21,7 +21,7 @@ class Standings:
         """`must_change` if the user's own model is no answer, however accurate."""
         self._trials, self.objective, self._limit, self._judge = trials, objective, limit, judge
         self.must_change = must_change
-        self._overfitting, self._by_truth = cache(self._overfitting_of), cache(self._shift_by_truth)
+        self._overfitting, self._shift = cache(self._overfitting_of), cache(self._shift_of)
 
     @property
     def sound(self) -> list[Trial]:
@@ -100,7 +100,7 @@ class Standings:
         return rows
 
     def _correction(self, trial: Trial) -> float:
-        return self._by_truth(trial) - self._overfitting(trial.recipe, trial)
+        return self._shift(trial) - self._overfitting(trial.recipe, trial)
 
     def _overfitting_of(self, recipe: Recipe, trial: Trial | None = None) -> float:
         """Of a build, or else of the simulation."""
@@ -116,14 +116,16 @@ class Standings:
         ]
         return clear_overfitting(self.objective, *pairs)
 
-    def _shift_by_truth(self, trial: Trial) -> float:
-        """Labels and the user's own score correct the estimated drop, where they clearly differ from it."""
-        if not (self.objective.job.goal_is_drop and trial.artefact.probe):
+    def _shift_of(self, trial: Trial) -> float:
+        """What the test adds to the estimated drop, and what labels or the user's own score clearly correct in it."""
+        evaluator = self._trials.evaluator
+        if not (self.objective.job.goal_is_drop and trial.rows):
             return 0.0
-        estimate, truth = self._judge.drops(trial.artefact.probe, self._trials.evaluator.samples.search)
-        if truth is None or truth.low <= estimate.value <= truth.high:
-            return 0.0
-        return float(in_db(truth.value if truth.low > estimate.value else truth.high) - in_db(estimate.value))
+        estimate, truth = self._judge.drops(trial, evaluator.samples.search)
+        drop = estimate.value
+        if truth and not truth.low <= drop <= truth.high:
+            drop = truth.value if truth.low > drop else truth.high
+        return float(in_db(drop)) - self.objective.value(trial.rows)
 
 
 def clear_overfitting(objective: Objective, searched: tuple[Rows, Rows], unseen: tuple[Rows, Rows]) -> float:

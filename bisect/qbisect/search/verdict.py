@@ -121,7 +121,7 @@ def _ways_on(plan: Plan) -> Iterator[str]:
 def _success(plan: Plan) -> str:
     trial, job, metric = plan.trial, plan.inputs.job, plan.evaluator.metric
     if job.goal_is_drop:
-        drop = in_words(deciding(*plan.examination.drops(trial, plan.examination.tested_on(trial)), job.max_drop))
+        drop = in_words(deciding(*plan.examination.judge.drops(trial, plan.examination.tested_on(trial)), job.max_drop))
         return f"{tr('The plan meets the goal.') if trial.changes else tr('The model needs no change.')} {drop}"
     if not trial.changes:
         return tr(
