@@ -58,7 +58,7 @@ def test_a_coarse_quantizer_behind_a_pick_is_blamed_and_cured(tmp_path, pick):
     exact, mixed = (
         as_run(path, quants.feeds[:1]).ravel() for path in (quants.float_model, tmp_path / "out/mixed.onnx")
     )
-    assert mixed[0] == pytest.approx(exact[0], abs=0.5)
+    assert mixed[0] == pytest.approx(exact[0], abs=1e-4)
     assert not any("float copy" in node.name for node in onnx.load(tmp_path / "out/mixed.onnx").graph.node)
 
 

@@ -7,7 +7,7 @@ Each quantizer of the model is an Identity node in the graph, and the Identity's
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -20,6 +20,7 @@ from qbisect.model.recipe import FLOAT, Recipe
 from qbisect_workers.graph.edits import Edit, HalfParams, Quantize, QuantParams, Swap
 
 SAME_STEP = 0.002  # two steps this close drift apart by half a step over 8 bits
+INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 WEIGHTED_OPS = frozenset(["Conv", "ConvTranspose", "Gemm", "MatMul", "Gather", "LSTM", "GRU", "RNN"])
 
 
@@ -145,26 +146,29 @@ class QuantModel:
 
         Rounding the 8-bit zero point moved the range by up to half a step. What that cut off is often common, like
         the dip of a HardSwish, so the range grows by half a step at each end that stands for no Relu or Clip.
+        An index gets a power of two as its step, which holds every whole number exactly.
         """
-        qparams_by_id = {}
-        for group in self.groups:
-            for quantizer in group.quantizers:
-                qparams = quantizer.qparams
-                qparams_by_id[quantizer.tensor_id] = qparams if quantizer.frozen else qparams.promoted()
-                if quantizer.frozen:
-                    continue
-                if (
-                    qparams.bits < 16
-                    and len(qparams.scales) == 1
-                    and 0 < qparams.step < math.inf
-                    and not qparams.symmetric
-                ):
-                    floors, ceilings = zip(*(q.clamp for q in group.quantizers if q.qparams == qparams), strict=True)
-                    low, high = qparams.bounds[0] - qparams.step / 2, qparams.bounds[1] + qparams.step / 2
-                    qparams_by_id[quantizer.tensor_id] = qparams.promoted().spanning(
-                        max(low, *floors), min(high, *ceilings)
-                    )
-        return qparams_by_id
+        return {q.tensor_id: self._in_16_bits(q, group) for group in self.groups for q in group.quantizers}
+
+    def _in_16_bits(self, quantizer: Quantizer, group: QuantizerGroup) -> QuantParams:
+        qparams = quantizer.qparams
+        if quantizer.frozen:
+            return qparams
+        wide, alike = qparams.promoted(), [other for other in group.quantizers if other.qparams == qparams]
+        if qparams.bits >= 16 or len(qparams.scales) != 1 or not 0 < qparams.step < math.inf:
+            return wide
+        if wide.step < 1 and all(map(self._holds_integers, alike)):
+            return replace(wide, scales=(2.0 ** math.ceil(math.log2(wide.step)),))
+        if qparams.symmetric:
+            return wide
+        floors, ceilings = zip(*(other.clamp for other in alike), strict=True)
+        low, high = qparams.bounds[0] - qparams.step / 2, qparams.bounds[1] + qparams.step / 2
+        return wide.spanning(max(low, *floors), min(high, *ceilings))
+
+    def _holds_integers(self, quantizer: Quantizer) -> bool:
+        node = self.topology.producers.get(self.topology.origin(quantizer.tensor_id, MOVING_OPS - {"Concat", "Resize"}))
+        source = self.topology.values.get(node.input[0]) if node and node.op_type == "Cast" else None
+        return source is not None and source.type.tensor_type.elem_type in INDEX_TYPES
 
     def producer(self, quantizer: Quantizer) -> onnx.NodeProto | None:
         return self.topology.producers.get(self.topology.origin(quantizer.tensor_id))
