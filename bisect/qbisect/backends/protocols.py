@@ -164,6 +164,7 @@ class Backend(ABC):
     as_written = True  # False where the user runs mixed.onnx on ONNX Runtime, whose optimizer then has a say
     has_latency = False  # that --max-latency can limit
     stands_alone = False  # its plans suit no other target, nor theirs this one
+    prefers_new_weights = False  # to a costly plan with the user's own, whatever the goal. --max-drop always does.
     has_chips = False  # that --chip names
     needs_fixed_ranges = True
     dialects: tuple[str, ...] = ()  # for which it is the default target

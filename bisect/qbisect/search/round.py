@@ -82,7 +82,8 @@ class Round:
         """A round that cannot reach the goal, or only at great cost, builds nothing."""
         ranking, draft = self._ranked, self._trials.drafts.of(self.base)[0]
         cheap = max(ranking.beyond(COSTLY * draft.backend.full_cost(draft.quant)), ranking.order[:FEW], key=len)
-        if self._surplus(cheap if self._standings.objective.job.goal_is_drop else ranking.order) >= 0:
+        is_thrifty = self._standings.objective.job.goal_is_drop or draft.backend.prefers_new_weights
+        if self._surplus(cheap if is_thrifty else ranking.order) >= 0:
             return False
         self.reach = self._standings.objective.value(*ranking.rows(ranking.order))
         return True
