@@ -119,4 +119,4 @@ def unseen_samples(samples: Split) -> tuple[str, ...]:
 
 def fit_samples(samples: Split) -> tuple[str, ...]:
     unseen = {samples.scenes[sample] for sample in unseen_samples(samples)}
-    return tuple(s for s in samples.calibration if samples.scenes[s] not in unseen) or samples.search
+    return tuple(s for s in samples.calibration if samples.scenes.get(s) not in unseen) or samples.search
