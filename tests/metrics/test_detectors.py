@@ -253,8 +253,19 @@ def test_an_end_to_end_model_is_judged_on_the_boxes_that_it_picks(tmp_path):
     result = run_inline(**quants.options(metric="DETECTIONS", goal=0.9))
     assert any("read as end2end" in note for note in result["notes"])
     assert (result["verdict"], held_out(result, "int8"), held_out(result, "plan")) == ("fixed", 0, 1)
-    blind = run_inline(**quants.options())
-    assert blind["verdict"] == "out_of_reach" and "join puts several tensors on one scale" in blind["summary"]
+    found = run_inline(**quants.options())
+    assert found["verdict"] == "fixed" and "join" in [override["node"] for override in found["overrides"]]
+
+
+def test_map_steers_a_whole_run(tmp_path):
+    net = Net(x=[1, 1, 8, 8])
+    scores = net("Sigmoid", net("Reshape", net.conv("x", channels=(1, 1), gain=3.0), [1, 64, 1]))
+    corners = np.arange(64.0)[None, :, None] * 100 + [0, 0, 80, 80]
+    quants = make_twins(
+        tmp_path, net.model(net("Concat", net("Add", net("Mul", scores, 0.1), corners), scores, axis=2))
+    )
+    result = run_inline(**quants.options(metric="map"))
+    assert result["verdict"] == "fixed" and held_out(result, "int8") < 0.1 < 0.99 < held_out(result, "plan")
 
 
 def test_held_out_samples_with_nothing_to_find_give_no_good_verdict(tmp_path):

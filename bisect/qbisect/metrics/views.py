@@ -38,7 +38,7 @@ class Viewer:
 
     def _boxes(self, models: Sequence[Outputs]) -> Views:
         """A row for each box: left, top, right and bottom as shares of the image, the score and the class."""
-        told = self.metric.name == "detections"
+        told = self.metric.tells == "detector" or self.metric.task == "detector"
         if not self.size or not (told or self.metric.name in OF_ANY_TASK):
             return None
         detector = getattr(self.metric, "detector", None) or find_detector(Examples(models[:1], self.size))
