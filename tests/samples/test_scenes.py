@@ -87,6 +87,13 @@ def test_the_search_takes_from_every_scene(rng):
     assert len(set(scene[places(split, split.search)])) == 30
 
 
+@pytest.mark.parametrize(("limit", "searched"), [(2**20, 64), (100, 32)])
+def test_the_search_takes_fewer_large_samples_and_the_rest_calibrate(rng, monkeypatch, limit, searched):
+    monkeypatch.setattr("qbisect.samples.split.LARGE_BYTES", limit)
+    split = split_of(rng.normal(size=(100, 1, 32)))
+    assert (len(split.search), len(split.calibration), len(split.holdout)) == (searched, 75, 25)
+
+
 def test_given_held_out_samples_that_repeat_a_scene_are_left_out(rng):
     x = rng.normal(size=(24, 1, 3, 8, 8))
     split = split_of(x[:16], x[12:] + 0.001)

@@ -52,6 +52,7 @@ def demo(
         "qbisect-demo"
     ),
     workers: Annotated[int, typer.Option(metavar="N", help="Number of workers.")] = 2,
+    lang: Annotated[str, typer.Option(metavar="TEXT", help="Language of the report: en or zh.")] = "en",
     verbose: Verbose = False,
 ) -> None:
     """Run on a small bundled detector, whose int8 model detects nothing."""
@@ -60,7 +61,7 @@ def demo(
     with output_folder.claimed(output):
         output_folder.write_files(output, {samples.name: content.getvalue()})
     paths = {"float_model": models / "float.onnx", "quantized_model": models / "int8.onnx", "samples": samples}
-    _run(make_job({**paths, "metric": "detections", "output": output, "workers": workers}), verbose)
+    _run(make_job({**paths, "metric": "detections", "output": output, "workers": workers, "lang": lang}), verbose)
 
 
 @app.command()

@@ -13,6 +13,7 @@ from qbisect.job.functions import UserFunction
 from qbisect.job.latency import LatencyLimit
 from qbisect.job.sample_options import SampleOptions
 from qbisect.job.yaml_files import check_keys, read_yaml
+from qbisect.wording import speaking
 from qbisect_workers.runtimes.toolchains import COMMAND
 
 PATHS = (
@@ -169,6 +170,11 @@ def make_job(options: Mapping[str, Any], file: Path | None = None) -> Job:
     filed = _read_job_file(file) if file else {}
     replaced = [name for rivals in (GOALS, SCALES) if given.keys() & rivals for name in rivals]
     settings = {name: value for name, value in filed.items() if name not in replaced} | given
+    with speaking("zh" if str(settings.get("lang")).lower() == "zh" else "en"):
+        return _checked(settings, given, file)
+
+
+def _checked(settings: dict[str, Any], given: Mapping[str, Any], file: Path | None) -> Job:
     if len(goals := [_flag(name) for name in GOALS if name in settings]) > 1:
         raise InputError(f"{goals[0]} and {goals[1]} both say what to reach. Give one of them.")
     if settings.keys() >= set(SCALES):

@@ -4,11 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+from qbisect import schema
 from qbisect.errors import InputError
 from qbisect.job import output_folder
 from qbisect.job.functions import CALLABLE
 from qbisect.job.options import FUNCTIONS, GOALS, Job, make_job
 from qbisect.job.output_folder import JOB, MEASUREMENTS, STATE
+from qbisect.wording import speaking
 
 
 def store_job(job: Job, state: Path) -> None:
@@ -18,6 +20,11 @@ def store_job(job: Job, state: Path) -> None:
 def job_after(folder: Path, output: Path, goal: str | None) -> Job:
     """The job of a finished run, for another folder, which starts with that run's plan and measurements."""
     result = output_folder.read_result(folder)
+    with speaking(result.lang):
+        return _job_after(folder, result, output, goal)
+
+
+def _job_after(folder: Path, result: schema.Result, output: Path, goal: str | None) -> Job:
     if output.resolve() == folder.resolve():
         raise InputError(f"-o {output}: that would replace the run itself. Give another folder.")
     try:

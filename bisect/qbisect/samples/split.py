@@ -24,6 +24,7 @@ from qbisect_workers.tasks.streams import Stream
 HOLD_OUT_EVERY = 4
 MOST_SEARCHED = 64  # beyond that, the noise of rounding outweighs that of sampling
 SEARCHED_STEPS = 384  # of a stream, which every probe runs from its start. The final check runs all of it.
+LARGE_BYTES = 2**20  # the search takes half as many of such samples, which are slow and each show more
 MOST_READERS = 8  # each holds a sample in memory
 
 T = TypeVar("T")
@@ -85,6 +86,7 @@ class _Seen:
 
     key: str
     shapes: Mapping[str, tuple[int, ...]]
+    size: int  # in bytes
     masks: set[str]
     sketch: Sketch
 
@@ -128,7 +130,8 @@ def split_samples(
         held = pool[-max(len(pool) // HOLD_OUT_EVERY, 1) :] if states else [k for k in pool if scenes[k] in chosen]
         fresh = apart(pool, held)
         pool = fresh or pool
-    search = _spread(pool[:SEARCHED_STEPS] if states else pool, scenes)
+    most = MOST_SEARCHED // 2 if max(each.size for each in seen) > LARGE_BYTES else MOST_SEARCHED
+    search = _spread(pool[:SEARCHED_STEPS] if states else pool, scenes, most)
 
     if not states and (distinct := len(set(scenes.values()))) < len(scenes):
         notes.append(
@@ -182,9 +185,8 @@ def _read_all(samples: Sequence[Sample], fed_back: Collection[str]) -> list[_See
         feed = sample.read()
         frame = {name: array for name, array in feed.items() if name not in fed_back}
         drawn = Sketch((digest(pack(frame)),), ()) if fed_back else sketch(feed)
-        return _Seen(
-            digest(pack(feed)), {name: array.shape for name, array in feed.items()}, padding_masks(feed), drawn
-        )
+        shapes, content = {name: array.shape for name, array in feed.items()}, pack(feed)
+        return _Seen(digest(content), shapes, len(content), padding_masks(feed), drawn)
 
     context, first = copy_context(), read(samples[0])  # alone, as it may unpack the stack of all
     # Readers silence Pillow's warnings, which threads would leave silenced.
@@ -207,13 +209,13 @@ def _held_scenes(scenes: Sequence[int], links: Mapping[int, set[int]]) -> set[in
     return {scene for side in sides or videos[-1:] for scene in side}
 
 
-def _spread(samples: Sequence[str], scenes: Mapping[str, int]) -> tuple[str, ...]:
+def _spread(samples: Sequence[str], scenes: Mapping[str, int], most: int) -> tuple[str, ...]:
     """The search's samples, in their order: as many from one scene as from another."""
     frames = defaultdict(list)
     for key in samples:
         frames[scenes[key]].append(key)
-    each = max(n for n in range(1, MOST_SEARCHED + 1) if n == 1 or _taken(frames.values(), n) <= MOST_SEARCHED)
-    chosen = {key for scene in spaced(list(frames.values()), MOST_SEARCHED) for key in spaced(scene, each)}
+    each = max(n for n in range(1, most + 1) if n == 1 or _taken(frames.values(), n) <= most)
+    chosen = {key for scene in spaced(list(frames.values()), most) for key in spaced(scene, each)}
     return tuple(key for key in samples if key in chosen)
 
 
