@@ -170,6 +170,15 @@ def behind_cast(node, weights, constant):
     return [cast, helper.make_node("Mul", [cast.output[0], constant("scales", scales)], node.input[1:]), node]
 
 
+@by_layer
+def tied(node, weights, constant):
+    """As a language model's last layer reads the codes of its embedding."""
+    step, node.input[1] = np.abs(weights).max() / 127, f"{node.name}_weights"
+    codes = constant("codes", np.round(weights.T / step), TensorProto.INT8)
+    turn = helper.make_node("Transpose", [codes], [f"{codes}_turned"])
+    return [turn, helper.make_node("DequantizeLinear", [turn.output[0], constant("step", step)], node.input[1:]), node]
+
+
 def static(outlier):
     """Q and DQ nodes before each MatMul, with a range that holds the outlier where there is one."""
 
@@ -213,6 +222,8 @@ KINDS = {
     "8-bit blocks in an If": (in_branches, n_bits(8, 4)),
     "8-bit blocks in float16": (plain, halved(n_bits(8, 4))),
     "weights behind a DQ": (plain, behind_dq),
+    "transposed weights in an If": (in_branches, tied),
+    "weights behind a DQ in an If": (in_branches, behind_dq),
     "float16 scales": (plain, halved(static(OUTLIER))),
 }
 SOUND_INPUTS = {"4-bit blocks": (behind_table, n_bits(4, 0)), "weights behind a Cast": (plain, behind_cast)}

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from qbisect.model.graphs import replace_nodes
-from qbisect_workers.graph.subgraphs import all_graphs, rename
+from qbisect_workers.graph.subgraphs import all_graphs, bodies, reads, rename
 
 
 def open_bodies(graph: onnx.GraphProto) -> None:
@@ -33,6 +33,26 @@ def open_bodies(graph: onnx.GraphProto) -> None:
         replace_nodes(body, nodes)
     if constants:
         replace_nodes(graph, [*constants, *graph.node])
+
+
+def close_bodies(graph: onnx.GraphProto) -> None:
+    """For a model that is to be run: each constant goes back into the bodies that read it, unless that copies much.
+
+    ONNX Runtime fails on some fusions whose constants lie outside.
+    """
+    if not (inner := [body for node in graph.node for body in bodies(node)]):
+        return
+    needed = {name for node in graph.node for name in node.input} | {v.name for v in (*graph.input, *graph.output)}
+    read = [{name for node in body.node for name in reads(node)} for body in inner]
+    for index in reversed(range(len(graph.initializer))):
+        tensor = graph.initializer[index]
+        readers = [body for body, names in zip(inner, read, strict=True) if tensor.name in names]
+        if tensor.name not in needed and (len(readers) == 1 or len(tensor.dims) < 2):
+            for body in readers:
+                body.initializer.append(tensor)
+            del graph.initializer[index]
+    for body in inner:
+        close_bodies(body)
 
 
 def _name_apart(graph: onnx.GraphProto, taken: set[str]) -> None:

@@ -50,7 +50,8 @@ class Decisions:
     def unseen(self, compared: Iterable[str]) -> list[Quantizer]:
         """The quantizers that no compared tensor depends on, but for those that change no value."""
         seen = Topology(showing(self._quant.graph, list(compared)).graph).producers
-        return [q for q in self._quant.quantizers if q.tensor_id not in seen and not self._repeats(q)]
+        used = (q for q in self._quant.quantizers if q.tensor_id in self._topology.producers)
+        return [q for q in used if q.tensor_id not in seen and not self._repeats(q)]
 
     def behind(self, quantizers: Collection[Quantizer]) -> set[str]:
         """The tensors that these quantizers change, even if all picks stay."""

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from qbisect.model.bodies import close_bodies
 from qbisect.model.by_node import NodeQuantModel
 from qbisect.model.dialects.qdq import DEQUANTIZE, PAIR, QUANTIZE, clamp_node, pair_nodes
 from qbisect.model.graphs import Topology, add_constant, attributes, copy_of, drop_unused, opset_of
@@ -25,7 +26,9 @@ BIAS_ROOM = 0.5  # of those codes, for a repaired bias: a kernel adds its produc
 
 def mixed_model(quant: QuantModel, recipe: Recipe) -> onnx.ModelProto:
     model = quant.mixed(recipe) if isinstance(quant, NodeQuantModel) else _Mixer(quant, recipe).model
-    return with_zero_points(quant.halves.narrowed(model) if quant.halves else model)
+    model = with_zero_points(quant.halves.narrowed(model) if quant.halves else model)
+    close_bodies(model.graph)
+    return model
 
 
 def repaired(quant: QuantModel, recipe: Recipe) -> QuantModel:

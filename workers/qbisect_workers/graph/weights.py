@@ -18,6 +18,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from qbisect_workers.graph.subgraphs import all_graphs
+
 LEAST_BYTES = 2**18
 PREFIX = "qbisect-weights-"
 KEY = re.compile(f"{PREFIX}[0-9a-f]{{32}}".encode())
@@ -67,7 +69,7 @@ def is_large(tensor: TensorProto) -> bool:
 
 
 def bytes_outside(model: onnx.ModelProto) -> int:
-    return sum(bytes_of(tensor) for tensor in model.graph.initializer if key_of(tensor))
+    return sum(bytes_of(tensor) for tensor in _constants(model) if key_of(tensor))
 
 
 def values_of(tensor: TensorProto) -> np.ndarray:
@@ -102,7 +104,7 @@ def lean(model: onnx.ModelProto) -> onnx.ModelProto:
 def embedded(model: onnx.ModelProto) -> bytes:
     """A file that stands alone."""
     whole = onnx.load_from_string(model.SerializeToString())
-    for tensor in whole.graph.initializer:
+    for tensor in _constants(whole):
         if key := key_of(tensor):
             tensor.raw_data = (folder() / key).read_bytes()
             tensor.ClearField("external_data")
@@ -113,12 +115,16 @@ def embedded(model: onnx.ModelProto) -> bytes:
 def with_data_file(model: onnx.ModelProto, location: str) -> tuple[bytes, bytes]:
     """The same as two files, for a model that one cannot hold. The second must get the name `location`."""
     outer, pieces, offset = onnx.load_from_string(model.SerializeToString()), [], 0
-    for tensor in outer.graph.initializer:
+    for tensor in _constants(outer):
         if key := key_of(tensor):
             pieces += [(folder() / key).read_bytes(), bytes(-bytes_of(tensor) % 2**16)]  # aligned, to be mapped
             _refer(tensor, location=location, offset=offset, length=bytes_of(tensor))
             offset += sum(map(len, pieces[-2:]))
     return outer.SerializeToString(), b"".join(pieces)
+
+
+def _constants(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    return (tensor for graph in all_graphs(model.graph) for tensor in graph.initializer)
 
 
 def _refer(tensor: TensorProto, **place: object) -> None:

@@ -54,6 +54,7 @@ class Layers(Remedy):
 
 class Cpu(Ort):
     name, file, has_latency = "cpu", "cpu_plan.json", True
+    stands_alone = True
 
     def __init__(self, job: Job | None = None) -> None:
         self._job = job

@@ -19,7 +19,7 @@ from onnx import helper
 from qbisect.errors import Unreadable
 from qbisect.model.by_node import NodeQuantModel, Unit
 from qbisect.model.dialects.alignment import FloatModel, Rounded
-from qbisect.model.dialects.packed import PACKED_OPS, Unpacked, is_packed, unpacked
+from qbisect.model.dialects.packed import PACKED_OPS, UNPACKING_OPS, Unpacked, is_packed, unpacked
 from qbisect.model.graphs import Topology, add_constant, copy_of, drop_unused
 from qbisect.model.guards import can_be_unsigned
 from qbisect.model.quant_model import Alignment, Quantizer, QuantModel, Weight
@@ -211,7 +211,10 @@ class _Reader:
 
     def is_lookup(self, node: onnx.NodeProto) -> bool:
         """Not the DQ of a layer's weights, which is read with that layer, nor one of an integer input."""
-        return node.input[0] in self.topology.producers
+        source = self.topology.origin(node.input[0], ("Transpose",))
+        users = self.topology.users(node.output[0], UNPACKING_OPS)
+        is_weights = source in self.topology.constants and all(is_packed(self.topology, user) for user, _ in users)
+        return node.input[0] in self.topology.producers and not is_weights
 
     def read_lookup(self, node: onnx.NodeProto) -> None:
         codes, scale, zero = [*node.input, ""][:3]

@@ -78,9 +78,9 @@ def unpacked(model: onnx.ModelProto, topology: Topology, node: onnx.NodeProto) -
     index, nodes = int(node.op_type != "Gather"), _unpacking(topology, node)
     values, made = run(nodes, {}), layer(node.op_type, list(node.input), **given)
     made.input[index], rounding = nodes[0].input[0], UNROUNDED
-    if node.op_type == "MatMul" and values.ndim == 2 and [each.op_type for each in nodes] == ["DequantizeLinear"]:
+    if node.op_type == "MatMul" and values.ndim == 2 and nodes[-1].op_type == "DequantizeLinear":
         # A default session makes a MatMulNBits of these two, which rounds the input.
-        rounding = BlockGrid(block=math.gcd(attributes(nodes[0]).get("block_size") or BlockGrid.block, len(values)))
+        rounding = BlockGrid(block=math.gcd(attributes(nodes[-1]).get("block_size") or BlockGrid.block, len(values)))
     return Unpacked(made, {index: values}, CODE_BITS[topology.constants[nodes[0].input[0]].data_type], rounding)
 
 
