@@ -51,7 +51,7 @@ HOW_TO_INSTALL = "Run: pip install 'qbisect[qnn]'. It needs Linux on x86-64."
 class Qnn(AnyNpu):
     """Its config is that of ONNX Runtime's quantizer. It has no float tensors and no 16-bit weights, as old chips."""
 
-    name, has_chips = "qnn", True
+    name, has_chips, prefers_new_weights = "qnn", True, True
     job: Job | None = None
 
     def toolchain_spec(self, job: Job) -> ToolchainSpec | None:

@@ -38,7 +38,7 @@ class Rknn(Backend):
     """Costs are in cycles. A wide layer has wide weights too."""
 
     name, file, outputs = "rknn", "rknn.quantization.cfg", (MODEL, FITTED)
-    sets_ranges = has_latency = has_chips = stands_alone = True
+    sets_ranges = has_latency = has_chips = stands_alone = prefers_new_weights = True
     wide: str = "float16"
     job: Job | None = None
     pair: Pair | None = None
