@@ -33,7 +33,7 @@ np.save("outputs.npy", [second.inference([cv2.imread(f"{at}.png")[None, ..., ::-
 
 def test_the_config_builds_the_measured_model_from_a_dataset_of_images(tmp_path):
     net = Net(x=[1, 3, 16, 16])
-    gains = np.array([30, *[1] * 7]).reshape(8, 1, 1)
+    gains = np.array([200, *[1] * 7]).reshape(8, 1, 1)
     x = net("Relu", net("Conv", "x", net.random.normal(size=(8, 3, 1, 1)) * gains[..., None], np.ones(8), name="loud"))
     x = net("Relu", net("Conv", x, net.random.normal(size=(8, 8, 1, 1)) / gains, np.ones(8)))
     pixels = net.random.integers(0, 256, (32, 16, 16, 3), np.uint8)
@@ -43,9 +43,15 @@ def test_the_config_builds_the_measured_model_from_a_dataset_of_images(tmp_path)
         Image.fromarray(each).save(tmp_path / f"{at}.png")
     (tmp_path / "dataset.txt").write_text("".join(f"./{at}.png\n" for at in range(32)))
 
-    options = {"quantized_model": None, "samples": tmp_path / "dataset.txt", "mean": "[[120, 110, 100]]", "std": 60}
+    options = {
+        "quantized_model": None,
+        "samples": tmp_path / "dataset.txt",
+        "mean": "[[120, 110, 100]]",
+        "std": 60,
+        "color": "rgb",
+    }
     result = run_inline(
-        **twins.options(**options, target="rknn", toolchain=FOLDER, metric="sqnr", goal=28, remedies="all")
+        **twins.options(**options, target="rknn", toolchain=FOLDER, metric="sqnr", goal=32, remedies="all")
     )
     assert (result["verdict"], result["ship_files"]) == ("fixed", ["model.rknn"]) and "simulator" in result["summary"]
     assert (tmp_path / "out/model.rknn").read_bytes().startswith(b"RKNN") and "mean_values" in result["actions"][0]

@@ -46,6 +46,8 @@ def build(
     }
     yaml.dump(config, Path(CONFIG))
     _succeed(second.hybrid_quantization_step2, "model.model", "model.data", CONFIG)
+    if lacking := re.findall(r"No lowering found for: (.*), node type = (\w+)", _log()):  # the simulator would run it
+        raise RuntimeError("the board's runtime has no {1}, which {0} needs".format(*lacking[0]))
     _succeed(second.export_rknn, "model.rknn")
     _succeed(second.init_runtime)
     BUILT["runtime"] = second
