@@ -73,7 +73,7 @@ def test_calibration_gets_steps_with_a_full_cache(tokens):
     split, catalog = opened(decoder_model(), tokens)
     step = unpack(catalog.read(split.steps[0]))
     assert [step[name].shape[1] for name in ("input_ids", "attention_mask", "past_key_values.0.key")] == [1, 16, 15]
-    assert step["position_ids"] == [[15]] and set(split.steps) < set(split.calibration)
+    assert step["position_ids"] == [[15]] and set(split.steps) < set(split.calibration) < split.scenes.keys()
 
 
 def test_a_model_whose_cache_changes_its_outputs_is_refused(tokens):

@@ -58,10 +58,12 @@ def find_sequences(
 
 def with_decoder(split: Split, decoder: Decoder, float_model: onnx.ModelProto, catalog: Catalog) -> Split:
     """Checks on the float model that the cache is fed back rightly, and finds how many tokens may follow it."""
-    some = (unpack(catalog.read(key)) for key in spaced(split.search, STEPS))
-    if not (feeds := [feed for feed in some if decoder.length(feed) > 1 and not decoder.has_cache(feed)]):
+    some = {key: unpack(catalog.read(key)) for key in spaced(split.search, STEPS)}
+    if not (
+        feeds := {key: feed for key, feed in some.items() if decoder.length(feed) > 1 and not decoder.has_cache(feed)}
+    ):
         return replace(split, decoder=decoder)
-    session, longest = OrtSession(float_model), max(feeds, key=decoder.length)
+    session, longest = OrtSession(float_model), max(feeds.values(), key=decoder.length)
 
     def run(feed: Arrays, inputs: Arrays) -> list[np.ndarray]:
         return list(session.run(feed | inputs).values())
@@ -80,11 +82,12 @@ def with_decoder(split: Split, decoder: Decoder, float_model: onnx.ModelProto, c
     remedy = f"Check the samples. To run each in one piece, with all its inputs, give --state {NO_STATE}."
     try:
         whole, caches = run(longest, {}), dict(decoder.feedback)
-        along = (at for at, output in enumerate(whole) if output.shape[1:2] == (decoder.length(longest),))
+        pairs = enumerate(zip(run(longest, decoder.piece(longest, 0, 1)), whole, strict=True))
+        along = (at for at, (one, all_) in pairs if one.shape[1:2] + all_.shape[1:2] == (1, decoder.length(longest)))
         decoder = replace(decoder, joined=tuple(at for at in along if at not in caches))
         if not agrees(quick=False):
             raise InputError(f"With its KV cache, the float model gives other outputs than without. {remedy}")
-        steps = [last_step(feed) for feed in feeds]
+        steps = [last_step(feed) for feed in feeds.values()]
     except ModelError as error:
         raise InputError(f"The float model fails with its KV cache: {error}\n{remedy}") from None
     with suppress(ModelError, ValueError):
@@ -94,7 +97,8 @@ def with_decoder(split: Split, decoder: Decoder, float_model: onnx.ModelProto, c
     shapes = {name: {*seen, *(step[name].shape for step in steps)} for name, seen in split.shapes.items()}
     note = tr("Each sample ran as a sequence of steps, and each model got its own KV cache back.")
     keys = tuple(catalog.add(pack(step)) for step in steps)
-    return replace(split, decoder=decoder, steps=keys, shapes=shapes, notes=(*split.notes, note))
+    scenes = {**split.scenes, **{step: split.scenes[key] for step, key in zip(keys, feeds, strict=True)}}
+    return replace(split, decoder=decoder, steps=keys, scenes=scenes, shapes=shapes, notes=(*split.notes, note))
 
 
 def _completed(sample: Sample, inputs: Sequence[InputSpec], decoder: Decoder) -> Arrays:
