@@ -73,6 +73,7 @@ def test_segments_with_edits_give_what_the_whole_edited_model_gives(graph, data)
     edited.CopyFrom(model)
     apply_edits(edited, edits, {})
     outputs = simulator.run(simulator.place(edits), simulator.float_pass(sample))
+    assert all(map(np.array_equal, outputs, simulator.run(simulator.place(edits), sample)))  # with no float pass
     for got, expected in zip(outputs, OrtSession(edited).run(sample).values(), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5)
 
@@ -83,7 +84,9 @@ def test_a_probe_runs_no_segment_before_its_first_edit():
         x = net.conv(x)
     simulator = Simulator(net.model(x), {})
     floats = simulator.float_pass({"x": np.ones([1, 8, 4, 4], "f")})
-    last_cut = {name: floats[name] for name in simulator.segments[-1].inputs}
+    last_cut = {
+        name: values * (1 if name in simulator.segments[-1].inputs else np.nan) for name, values in floats.items()
+    }
     (output,) = simulator.run(simulator.place([Quantize(x, QuantParams((0.01,), (0,), 16, True))]), last_cut)
     assert len(simulator.segments) > 4
     np.testing.assert_allclose(output, floats[x], atol=0.005)

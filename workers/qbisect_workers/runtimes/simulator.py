@@ -23,6 +23,7 @@ from qbisect_workers.runtimes.sessions import Arrays, OrtSession
 # Open sessions may hold this many copies of the weights; of a large model, fewer.
 SESSIONS_IN_MODELS, SESSIONS_IN_LARGE_MODELS, SPARE_BYTES = 8, 2, 2**27
 SESSION_OVERHEAD_BYTES = 2**19
+FEW_SEGMENTS = 1 / 8
 
 Placed = Mapping[int, tuple[Edit, ...]]  # edits by the index of their segment
 
@@ -52,6 +53,16 @@ class Simulator:
                 placed[index].append(edit)
         return {index: tuple(group) for index, group in placed.items()}
 
+    def gains_by_floats(self, placed: Placed) -> bool:
+        """Whether enough segments are left as they are for a float pass to be worth its time."""
+        changed, left = set[str](), 0
+        for index, segment in enumerate(self.segments):
+            if index in placed or not changed.isdisjoint(segment.inputs):
+                changed.update(segment.outputs)
+            else:
+                left += 1
+        return left > FEW_SEGMENTS * len(self.segments)
+
     def float_pass(self, sample: Arrays) -> Arrays:
         """The float tensors at every cut, and the outputs."""
         tensors = dict(sample)
@@ -62,13 +73,15 @@ class Simulator:
     def run(self, placed: Placed, floats: Arrays, state: Arrays | None = None) -> list[np.ndarray]:
         """The outputs under some edits. `floats` is the sample's float pass, with the feeds of any Offset.
 
-        `state` holds inputs that differ from the sample's.
+        `state` holds inputs that differ from the sample's. What `floats` lacks is computed.
         """
         tensors, changed = floats | (state or {}), set(state or ())
         for index, segment in enumerate(self.segments):
             if index in placed or not changed.isdisjoint(segment.inputs):
                 tensors |= self._run_segment(index, placed.get(index, ()), tensors)
                 changed.update(segment.outputs)
+            elif segment.outputs[0] not in tensors:
+                tensors |= self._run_segment(index, (), tensors)
         return [tensors[name] for name in self._outputs]
 
     def trace(self, placed: Placed, sample: Arrays, wanted: Collection[str]) -> Iterator[Arrays]:

@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -26,7 +27,10 @@ def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
 
 
 def unpack(content: bytes) -> dict[str, np.ndarray]:
-    stream = io.BytesIO(content)
+    return _records(io.BytesIO(content))
+
+
+def _records(stream: BinaryIO) -> dict[str, np.ndarray]:
     return {str(name): np.load(stream) for name in np.load(stream)}
 
 
@@ -76,3 +80,7 @@ class BlobCache:
 
     def read(self, key: str) -> bytes:
         return (self.folder / key).read_bytes()
+
+    def arrays(self, key: str) -> dict[str, np.ndarray]:
+        with (self.folder / key).open("rb") as file:
+            return _records(file)

@@ -10,6 +10,7 @@ import onnx
 
 from qbisect_workers.graph.edits import Edit
 from qbisect_workers.runtimes.sessions import Arrays, OrtSession, Session, default_options
+from qbisect_workers.tasks.blobs import digest
 from qbisect_workers.tasks.decoders import Decoder
 from qbisect_workers.tasks.padding import Padding
 from qbisect_workers.tasks.streams import Player, Stream
@@ -42,7 +43,15 @@ class Simulated:
     def prepare(self, worker: Worker, subject: Subject) -> Runner:
         simulator = worker.simulator(subject)
         placed = simulator.place(self.edits)
-        return lambda sample, state: simulator.run(placed, worker.floats(subject, sample), state)
+        gains = simulator.gains_by_floats(placed)
+
+        def run(sample: str, state: Arrays) -> Outputs:
+            uses_floats = gains or worker.has_floats(subject, sample)
+            return simulator.run(
+                placed, worker.floats(subject, sample) if uses_floats else worker.arrays(sample), state
+            )
+
+        return run
 
 
 @dataclass(frozen=True)
@@ -132,12 +141,7 @@ class Measure:
 
 def _remembering(worker: Worker, scoring: Scoring, probe: Probe) -> Callable[[str], Outputs]:
     """For a variant whose outputs many tasks need."""
-    run, name = (
-        scoring.start(worker, probe),
-        repr((scoring.subject, scoring.padding, scoring.stream, scoring.decoder, probe)),
-    )
-
-    def outputs(sample: str) -> Arrays:
-        return {str(index): output for index, output in enumerate(run(sample))}
-
-    return lambda sample: list(worker.activations((name, sample), lambda: outputs(sample)).values())
+    run, subject = scoring.start(worker, probe), scoring.subject
+    source = None if isinstance(probe, Whole) else subject.graph if probe == Simulated() else subject
+    name = digest(repr((source, scoring.padding, scoring.stream, scoring.decoder, probe)).encode())
+    return lambda sample: worker.outputs.get(f"{name}-{sample}", lambda: run(sample))

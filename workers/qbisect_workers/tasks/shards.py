@@ -93,7 +93,7 @@ class Gather:
 
     def _started(self, worker: Worker, samples: Sequence[str]) -> Shard:
         known = worker.state(Target, lambda: Budgeted[dict[str, Taken]](KEPT_TARGETS))
-        targets = known.get((self.subject, self.targets, samples), lambda: self._float_pass(worker, samples))
+        targets = known.get((self.subject.graph, self.targets, samples), lambda: self._float_pass(worker, samples))
         names = [value.name for value in fed_inputs(worker.simulator(self.subject).extractor.model.graph)]
         return Shard([{name: partial(_input, worker, sample, name) for name in names} for sample in samples], targets)
 

@@ -12,7 +12,8 @@ from qbisect_workers.runtimes.cache import Budgeted
 from qbisect_workers.runtimes.sessions import Arrays, Session
 from qbisect_workers.runtimes.simulator import Simulator
 from qbisect_workers.runtimes.toolchains import ToolchainSpec
-from qbisect_workers.tasks.blobs import BlobCache, unpack
+from qbisect_workers.tasks.blobs import BlobCache
+from qbisect_workers.tasks.outputs import OutputCache
 
 T = TypeVar("T")
 Spec = TypeVar("Spec", bound=ToolchainSpec)
@@ -65,6 +66,7 @@ class Worker:
         self._state: dict[Hashable, Any] = {}
         self._simulators = Budgeted[Simulator](OPEN_SIMULATORS)
         self._activations = Budgeted[Arrays](cache_bytes)
+        self.outputs = OutputCache(self.blob_cache, cache_bytes)
         self.models = Budgeted[Any](OPEN_MODELS)
 
     def toolchain(self, kind: type[Spec]) -> Spec:
@@ -80,7 +82,7 @@ class Worker:
         return onnx.load_from_string(self.blob_cache.read(blob))
 
     def arrays(self, blob: str) -> Arrays:
-        return unpack(self.blob_cache.read(blob))
+        return self.blob_cache.arrays(blob)
 
     def swaps(self, subject: Subject) -> Stored:
         return Stored.from_brief(self.arrays(subject.swaps))
@@ -105,7 +107,8 @@ class Worker:
         return self._activations.get(key, make, lambda arrays: sum(array.nbytes for array in arrays.values()))
 
     def has_floats(self, subject: Subject, sample: str) -> bool:
-        return (subject, sample) in self._activations
+        return (subject.graph, sample) in self._activations
 
     def floats(self, subject: Subject, sample: str) -> Arrays:
-        return self.activations((subject, sample), lambda: self.simulator(subject).float_pass(self.arrays(sample)))
+        key = (subject.graph, sample)
+        return self.activations(key, lambda: self.simulator(subject).float_pass(self.arrays(sample)))
