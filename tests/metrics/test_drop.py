@@ -189,6 +189,13 @@ def test_a_segmenters_small_class_counts_as_much_as_a_large_one():
     assert drop(clean, lost, **IMAGE) > 0.1
 
 
+def test_a_decoder_is_judged_by_its_tokens_and_not_by_its_inner_outputs():
+    names = ["logits", "present.0.key", "cross_attentions.0", "value"]
+    outputs = [[4 * normal(1, 6, 50, seed=seed), *normal(3, 1, 2, 6, 8, seed=seed)] for seed in range(8)]
+    reading = find_reading(Examples(outputs, names=names, takes_tokens=True))
+    assert (reading.task, reading.unread) == ("decoder", {1, 2})
+
+
 def test_near_copies_are_drawn_together():
     counts = draws(6, scenes=[7, 7, 7, 2, 2, 9])
     assert (counts[:, 0] == counts[:, 2]).all() and (counts[:, [0, 3, 5]].sum(axis=1) == 3).all()

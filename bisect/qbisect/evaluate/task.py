@@ -74,7 +74,10 @@ def _task_note(task: str) -> str:
         "detector": tr("The model is read as a detector. The drop is that of its mAP."),
         "segmenter": tr("The model is read as a segmenter. The drop is that of its mIoU."),
         "ctc": tr("The model is read as a CTC model. The drop is that of its right tokens, without the blanks."),
-        "decoder": tr("The model is read as a decoder. The drop is that of its right next tokens."),
+        "decoder": tr(
+            "The model is read as a decoder. The drop is that of its right next tokens. "
+            "Its cache and its attention weights count only through them."
+        ),
         "embedding": tr("The model is read as an embedding. The drop is that of its matches."),
     }
     return notes.get(task) or tr(

@@ -40,9 +40,11 @@ def find_reading(examples: Examples, told: Told = None) -> Reading:
         found = next(filter(None, (find(examples, False) for find in finders.values())), None)
     task, estimators = found or ("signal", [])
     outputs = range(len(examples.shapes))
-    # A decoder's cache holds what its logits were computed from.
-    cache = {index for index in outputs if task == "decoder" and _is_cache(examples.name(index))}
-    carried = examples.unread.union(cache)
+    # A decoder's cache and its attention weights are what its logits were computed from.
+    inner = {
+        i for i, name in enumerate(examples.names) if task == "decoder" and (_is_cache(name) or "attentions" in name)
+    }
+    carried = examples.unread.union(inner)
     unread = carried if len(carried) < len(outputs) else frozenset()
     judged = unread.union(*(estimator.outputs for estimator in estimators))
     others = [index for index in outputs if index not in judged]
