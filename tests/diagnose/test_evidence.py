@@ -55,7 +55,10 @@ def test_the_sample_for_which_the_float_model_is_not_finite_is_named(tmp_path):
     net, holdout = Net(x=[1, 8, 8, 8]), FRAMES[12:].copy()
     holdout[5, 0, 0, 0, 0] = -1
     model = net.model(net.conv(net("Sqrt", "x")))
-    assert "NaN or infinity for holdout.npy[5]." in finding(tmp_path, model, FRAMES[:12], holdout)
+    quants = make_twins(tmp_path, model, [{"x": frame} for frame in FRAMES[:12]])
+    np.save(tmp_path / "holdout.npy", holdout)
+    with pytest.raises(InputError, match=r"NaN or infinity for holdout.npy\[5\]\."):
+        run_inline(**quants.options(holdout=tmp_path / "holdout.npy"))
 
 
 def classifier_twins(folder, leads):
@@ -69,7 +72,11 @@ def classifier_twins(folder, leads):
 
 @pytest.mark.parametrize(("least", "verdict"), [(0.55, "out_of_reach"), (2.5, "healthy")])
 def test_few_agreeing_classes_are_no_evidence_if_many_were_close(tmp_path, least, verdict):
-    result = run_inline(**classifier_twins(tmp_path, np.linspace(least, least + 0.5, 32)).options(metric="top1"))
+    result = run_inline(
+        **classifier_twins(tmp_path, np.linspace(least, least + 0.5, 32)).options(
+            metric="top1", goal=0.98, remedies="none"
+        )
+    )
     assert [score["value"] for score in result["scores"]] == [1, 1]
     assert (result["verdict"], "may be luck" in result["summary"]) == (verdict, verdict != "healthy")
     assert result["scores"][0]["interval"] == pytest.approx([0.676, 1], abs=0.001)  # of 8 samples

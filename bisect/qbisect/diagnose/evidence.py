@@ -1,15 +1,16 @@
 """Whether the samples can show anything. A good score on samples that cannot is no reason to trust a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from qbisect.diagnose.premises import Objection
-from qbisect.errors import listing
+from qbisect.errors import InputError, listing
 from qbisect.evaluate.evaluator import Evaluator
-from qbisect.samples.split import Split
+from qbisect.samples.split import Split, spaced
 from qbisect.wording import tr
-from qbisect_workers.runtimes.sessions import Arrays
+from qbisect_workers.runtimes.sessions import ModelError
 from qbisect_workers.tasks.surveys import Outline
 
 LEAST_SAMPLES = 8
@@ -20,6 +21,22 @@ SAME_VALUE = 1e-6  # relative; float32 rounds by a tenth of it
 def lack_of_evidence(evaluator: Evaluator) -> Objection | None:
     """Why no score of these samples can be trusted, if there is a reason. Ask before any model is scored."""
     return _too_few(evaluator.samples) or _silent_outputs(evaluator)
+
+
+@contextmanager
+def naming_unsound_samples(evaluator: Evaluator) -> Iterator[None]:
+    """No score can be had where the float model itself gives no numbers. It takes a pass to say where that is."""
+    try:
+        yield
+    except ModelError:
+        names = evaluator.samples.names
+        outlines = evaluator.executor.perform([Outline(evaluator.subject, sample) for sample in names])
+        if unsound := [name for name, outline in zip(names.values(), outlines, strict=True) if not outline["finite"]]:
+            raise InputError(
+                f"The float model gives NaN or infinity for {listing(unsound)}. "
+                "Check how the samples are scaled, or end the model before a mask of -inf."
+            ) from None
+        raise
 
 
 def _too_few(samples: Split) -> Objection | None:
@@ -50,24 +67,18 @@ def _too_few(samples: Split) -> Objection | None:
 
 
 def _silent_outputs(evaluator: Evaluator) -> Objection | None:
-    search, held = evaluator.samples.search, evaluator.samples.holdout
-    samples = (*search, *held)
-    outlines = dict(
-        zip(samples, evaluator.executor.perform([Outline(evaluator.subject, s) for s in samples]), strict=True)
-    )
-    if unsound := [evaluator.samples.names[sample] for sample, outline in outlines.items() if not outline["finite"]]:
-        return Objection(
-            tr("The float model gives NaN or infinity for {samples}.", samples=listing(unsound)),
-            tr("Check how the samples are scaled, or end the model before a mask of -inf."),
-        )
     remedy = tr("Check how the samples are scaled, and give samples that the model responds to.")
-    if _alike([outlines[sample] for sample in search]):
+    if _is_constant(evaluator, evaluator.samples.search):
         return Objection(tr("The float model gives the same, constant output for every sample of the search."), remedy)
-    if _alike([outlines[sample] for sample in held]):
+    if _is_constant(evaluator, evaluator.samples.holdout):
         return Objection(tr("The float model gives the same, constant output for every held-out sample."), remedy)
     return None
 
 
-def _alike(outlines: Sequence[Arrays]) -> bool:
-    values = np.stack([outline["values"] for outline in outlines])
-    return bool((np.ptp(values, axis=0) <= SAME_VALUE * np.abs(values).max(axis=0)).all())
+def _is_constant(evaluator: Evaluator, samples: Sequence[str]) -> bool:
+    def are_alike(some: Sequence[str]) -> bool:
+        outlines = evaluator.executor.perform([Outline(evaluator.subject, sample) for sample in some])
+        values = np.stack([outline["values"] for outline in outlines])
+        return bool((np.ptp(values, axis=0) <= SAME_VALUE * np.abs(values).max(axis=0)).all())
+
+    return are_alike(spaced(samples, 2)) and are_alike(samples)  # two mostly differ

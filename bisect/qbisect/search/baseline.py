@@ -9,6 +9,7 @@ from qbisect.diagnose.checkpoint import other_checkpoint
 from qbisect.diagnose.evidence import lack_of_evidence
 from qbisect.diagnose.premises import Objection, disagreement, misfit
 from qbisect.errors import InputError, listing
+from qbisect.evaluate.accuracy import check_truth
 from qbisect.evaluate.evaluator import Evaluator
 from qbisect.inputs import Inputs
 from qbisect.model.recipe import Recipe
@@ -21,13 +22,31 @@ RARE = 2.0  # times the largest loss among the search's samples
 
 @dataclass(frozen=True)
 class Baseline:
+    evaluator: Evaluator  # with any rare samples among the search's
+    toolchain: Toolchain
     given: Trial
     objection: Objection | None  # to blaming quantization
     doubt: Objection | None  # that these samples can show a model to be good
     notes: tuple[str, ...]
 
 
-def with_rare_samples(evaluator: Evaluator) -> Evaluator:
+def measure_baseline(inputs: Inputs, evaluator: Evaluator) -> Baseline:
+    objection, doubt, notes = _find_objections(inputs, evaluator)
+    evaluator = evaluator if objection or doubt else _with_rare_samples(evaluator)
+    toolchain, samples = inputs.backend.toolchain(evaluator, inputs.pair), evaluator.samples
+    evaluator.executor.progress.schedule(
+        len(evaluator.quant.groups), len(samples.search), toolchain.budget * toolchain.effort
+    )
+    given = measure_given(evaluator, toolchain)
+    if not objection and given.rows:
+        evaluator.metric.check_rows(given.rows)
+        if inputs.truth:
+            check_truth(evaluator, inputs.truth)
+    doubt = doubt or _nothing_to_compare(evaluator, toolchain, given)
+    return Baseline(evaluator, toolchain, given, objection, doubt, (*notes, *toolchain.notes))
+
+
+def _with_rare_samples(evaluator: Evaluator) -> Evaluator:
     """The samples that the search leaves out run once. Any that go far worse than its own join it."""
     samples = evaluator.samples
     if not samples.others:
@@ -41,7 +60,7 @@ def with_rare_samples(evaluator: Evaluator) -> Evaluator:
     )
 
 
-def find_objections(inputs: Inputs, evaluator: Evaluator) -> tuple[Objection | None, Objection | None, list[str]]:
+def _find_objections(inputs: Inputs, evaluator: Evaluator) -> tuple[Objection | None, Objection | None, list[str]]:
     """An objection, a doubt and notes, before any model is scored."""
     doubt, samples, holdout = lack_of_evidence(evaluator), evaluator.samples, inputs.job.holdout
     objection, notes = inputs.source.check(inputs.pair, inputs.floats.values())
@@ -60,11 +79,11 @@ def measure_given(evaluator: Evaluator, toolchain: Toolchain) -> Trial:
     return Trial(evaluator.quant, artefact, rows=evaluator.rows([artefact.probe], reference=toolchain.reference)[0])
 
 
-def nothing_to_compare(evaluator: Evaluator, toolchain: Toolchain) -> Objection | None:
+def _nothing_to_compare(evaluator: Evaluator, toolchain: Toolchain, given: Trial) -> Objection | None:
+    assert given.artefact.probe
+    (held,) = evaluator.rows([given.artefact.probe], evaluator.samples.holdout, toolchain.reference)
     try:
-        evaluator.metric.check_rows(
-            evaluator.rows([toolchain.reference], evaluator.samples.holdout, toolchain.reference)[0]
-        )
+        evaluator.metric.check_rows(held)
     except InputError:
         return Objection(
             tr("The float model finds nothing in the held-out samples."),

@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 from qbisect import schema
 from qbisect.backends.protocols import Delivery, Toolchain
 from qbisect.backends.simulation import Simulation
+from qbisect.diagnose.evidence import naming_unsound_samples
 from qbisect.errors import InputError
-from qbisect.evaluate.accuracy import check_truth
 from qbisect.evaluate.evaluator import Evaluator
 from qbisect.inputs import Inputs
 from qbisect.job.progress import MEASURING, REPORTING
 from qbisect.metrics.scoring import Rows
 from qbisect.remedies.protocol import Draft
-from qbisect.search.baseline import Baseline, find_objections, measure_given, nothing_to_compare, with_rare_samples
+from qbisect.search.baseline import (
+    Baseline,
+    measure_baseline,
+    measure_given,
+)
 from qbisect.search.drafts import Drafts
 from qbisect.search.drops import Judge
 from qbisect.search.examination import Examination
@@ -25,7 +29,7 @@ from qbisect.search.standings import Standings
 from qbisect.search.trials import Trial, Trials
 from qbisect_workers.runtimes.cache import cached_property
 
-RESERVE = 0.1  # of a limit on time, for the test and the report, beside what measuring the user's model took
+RESERVE = 0.1  # of a limit on time, for the test and the report, beside half of what the baseline took
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,33 +69,23 @@ class Plan:
 
 def make_plan(inputs: Inputs, evaluator: Evaluator, started: float) -> Plan:
     """`started` is when the job did, on the monotonic clock."""
-    job, backend, executor, measuring = inputs.job, inputs.backend, evaluator.executor, time.monotonic()
-    executor.progress.enter(MEASURING)
-    objection, doubt, notes = find_objections(inputs, evaluator)
-    evaluator = evaluator if objection or doubt else with_rare_samples(evaluator)
-    toolchain = backend.toolchain(evaluator, inputs.pair)
-    executor.progress.schedule(
-        len(evaluator.quant.groups), len(evaluator.samples.search), toolchain.budget * toolchain.effort
-    )
-    given = measure_given(evaluator, toolchain)
-    if not objection and given.rows:
-        evaluator.metric.check_rows(given.rows)
-        if inputs.truth:
-            check_truth(evaluator, inputs.truth)
-    baseline = Baseline(given, objection, doubt or nothing_to_compare(evaluator, toolchain), (*notes, *toolchain.notes))
-
-    search, examination = _prepared(inputs, toolchain, evaluator, given)
-    may_stay = not (objection or search.standings.must_change or inputs.user_moves)
-    healthy, roles = may_stay and examination.is_healthy(search.trials.given), {}
-    if not (objection or healthy):
+    time_limit, progress, measuring = inputs.job.time_limit, evaluator.executor.progress, time.monotonic()
+    progress.enter(MEASURING)
+    with naming_unsound_samples(evaluator):
+        baseline = measure_baseline(inputs, evaluator)
+    evaluator, roles = baseline.evaluator, {}
+    search, examination = _prepared(inputs, baseline.toolchain, evaluator, baseline.given)
+    may_stay = not (baseline.objection or search.standings.must_change or inputs.user_moves)
+    healthy = may_stay and examination.is_healthy(search.trials.given)
+    if not (baseline.objection or healthy):
         search.trials.find_faults_of_given()
-        if not toolchain.budget:  # it could only measure the user's own build
+        if not baseline.toolchain.budget:  # it could only measure the user's own build
             simulation = Simulation(evaluator)
             given = replace(measure_given(evaluator, simulation), faults=search.trials.given.faults)
             search, examination = _prepared(inputs, simulation, evaluator, given)
-        seconds = job.time_limit and (1 - RESERVE) * job.time_limit.total_seconds() - (time.monotonic() - measuring)
-        roles = _searched(inputs, search, started + seconds if isinstance(seconds, float) else None)
-    executor.progress.enter(REPORTING)
+        end = started - (time.monotonic() - measuring) / 2
+        roles = _searched(inputs, search, end + (1 - RESERVE) * time_limit.total_seconds() if time_limit else None)
+    progress.enter(REPORTING)
     return Plan(inputs, baseline, search, examination, healthy, {"int8": search.trials.given, **roles})
 
 
