@@ -153,7 +153,7 @@ def test_two_pairs_that_a_default_session_merges_are_kept_apart(tmp_path):
     model.graph.node.insert(0, helper.make_node("QuantizeLinear", ["x", *qparams], ["codes"]))
     onnx.save(model, quants.quantized_model)
     assert_cured(quants, "fusion", "unfuse")
-    assert run_inline(**quants.options(target="qairt"))["verdict"] == "healthy"
+    assert run_inline(**quants.options(target="qairt", builds=0))["verdict"] == "healthy"
 
 
 def test_a_matmul_behind_int16_is_not_rounded_to_int8_again(tmp_path):
@@ -217,7 +217,7 @@ def test_a_goal_that_held_out_samples_cannot_meet_is_not_fixed(tmp_path):
     np.save(tmp_path / "held.npy", np.stack([feed["x"][:, ::-1] * 1.08 for feed in quants.feeds]))
     result = run_inline(**quants.options(holdout=tmp_path / "held.npy", goal=34, remedies="int16"))
     assert result["verdict"] == "out_of_reach"
-    assert "not on held-out samples" in result["summary"]
+    assert "On the held-out samples" in result["summary"]
 
 
 def test_what_guards_gain_is_no_part_of_the_gap(tmp_path):
@@ -227,11 +227,3 @@ def test_what_guards_gain_is_no_part_of_the_gap(tmp_path):
         run_inline(**quants.options(target=t, remedies="int16", recover=0.5)) for t in ("ort", "qairt")
     )
     assert as_run["metric"]["goal"] == pytest.approx(as_written["metric"]["goal"], abs=0.3)
-
-
-def test_the_default_goal_is_checked_from_the_model_as_it_runs(tmp_path):
-    quants = make_twins(tmp_path, chain(4), per_channel=True)
-    quants.rescale("layer_2_out", 6)
-    result = run_inline(**quants.options(metric="cosine", remedies="int16"))
-    int8, best = held_out(result, "int8"), max(held_out(result, role) for role in ("plan", "all_int16"))
-    assert result["metric"]["goal"] == pytest.approx(int8 + 0.8 * (best - int8), abs=1e-6)

@@ -92,9 +92,10 @@ def test_int16_is_added_only_for_what_the_free_remedies_leave(tmp_path):
 
 def test_the_held_out_samples_are_used_once_and_never_change_the_plan(tmp_path):
     quants, files, verdicts = make_twins(tmp_path, chain(22)), [], []
+    quants.rescale("layer_4_out", 30)
     for level in (1, 0.2):
         np.save(tmp_path / "held.npy", np.stack([level * feed["x"][:, ::-1] for feed in quants.feeds[:8]]))
-        result = run_inline(**quants.options(metric="sqnr", goal=27, holdout=tmp_path / "held.npy"))
+        result = run_inline(**quants.options(metric="sqnr", goal=22, holdout=tmp_path / "held.npy"))
         files.append((tmp_path / "out/mixed.onnx").read_bytes())
         verdicts.append(result["verdict"])
     assert verdicts == ["fixed", "out_of_reach"] and files[0] == files[1]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rich.text import Text
+
 from qbisect import schema
 from qbisect.backends.source import Source
 from qbisect.diagnose.causes import Culprit
@@ -50,6 +52,7 @@ class Artefact:
 
     @staticmethod
     def failed(error: str) -> "Artefact":
+        error = Text.from_ansi(error).plain
         return Artefact(None, objection=tr("the build failed: {error}", error=error), error=error)
 
 

@@ -6,10 +6,10 @@ from dataclasses import asdict
 import numpy as np
 
 from qbisect import schema
+from qbisect.backends.emit import omissions
 from qbisect.backends.overrides import describe_overrides, describe_ranges, describe_weights
 from qbisect.backends.protocols import Description
 from qbisect.diagnose.findings import Findings
-from qbisect.errors import listing
 from qbisect.evaluate.accuracy import with_true_scores
 from qbisect.evaluate.executor import CachedExecutor
 from qbisect.evaluate.intervals import interval, resampled, score_interval
@@ -25,7 +25,6 @@ from qbisect.search.objective import ShareGoal
 from qbisect.search.plan import Plan
 from qbisect.search.trials import Moves, Trial
 from qbisect.search.verdict import Verdict
-from qbisect.wording import tr
 
 WORST_SAMPLES = 8
 CONCENTRATED = 0.5  # share of the error in the three worst culprits
@@ -38,7 +37,7 @@ def describe(plan: Plan, verdict: Verdict, files: Sequence[str]) -> schema.Resul
         describe_overrides(trial.quant, trial.formats), _changes(plan), _size(plan, trial.moves)
     )
     config = delivery.config or backend.base_config(trial.quant, trial.formats) or inputs.source.base_config
-    omitted = backend.omits(schema.Prescription(overrides=described.overrides, hb_config=config))
+    omitted = omissions(backend, schema.Prescription(overrides=described.overrides, hb_config=config))
     searched = {role: each.rows for role, each in plan.roles.items() if each.rows}
     is_share = isinstance(plan.search.standings.objective, ShareGoal)
     result = schema.Result(
@@ -49,7 +48,7 @@ def describe(plan: Plan, verdict: Verdict, files: Sequence[str]) -> schema.Resul
         advice=list(verdict.advice),
         actions=list(delivery.actions),
         notes=[
-            *_omissions(backend.file, omitted),
+            *omitted,
             *backend.caveats(trial.quant, trial.formats),
             *delivery.notes,
             *inputs.notes,
@@ -108,11 +107,6 @@ def describe(plan: Plan, verdict: Verdict, files: Sequence[str]) -> schema.Resul
         return result
     probes = {role: each.artefact.probe for role, each in plan.roles.items()}
     return with_true_scores(result, evaluator, inputs.truth, plan.toolchain.reference, probes)
-
-
-def _omissions(file: str, omitted: Sequence[schema.Override]) -> list[str]:
-    names = listing((f"{override.tensor} ({override.remedy})" for override in omitted), 4)
-    return [tr("{file} cannot express this part of the plan: {names}.", file=file, names=names)] if omitted else []
 
 
 def _drops(plan: Plan) -> list[schema.Drop]:

@@ -88,6 +88,8 @@ def _why_not(plan: Plan, culprit: Culprit) -> str:
         return tr("It is not in the plan.")
     if culprit.cause in ("fusion", "saturation"):
         return tr("It is not in the plan: no way of writing the model avoided it.")
+    if culprit.cause not in ROUNDING and (unused := _unused(plan, culprit)):
+        return tr("It is not in the plan.") + " " + unused
     if not rankings:
         return tr("It is not in the plan: the goal is met without it.")
     if any(culprit.tensor_id in move.recipe.tensor_ids for each in rankings for move in (*each.whole, *each.too_slow)):

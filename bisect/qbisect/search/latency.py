@@ -67,7 +67,13 @@ class Limit:
             lengths = [n for n in _steps(costs) if n > known and (not slow or costs[n] < slow[0] * (1 - 1e-9))]
             if lengths:
                 wanted = self._guess(costs[-1])
-                self._time(base, ranking, [order[:n] for n in sorted(lengths, key=lambda n: abs(costs[n] - wanted))])
+                nearest = sorted(lengths, key=lambda n: abs(costs[n] - wanted))
+                self._time(
+                    base,
+                    ranking,
+                    [order[:n] for n in nearest[: self._trials.evaluator.executor.pool.size]],
+                    order[:known],
+                )
             elif (
                 self._trials.toolchain.simulates
                 and slow
@@ -78,7 +84,6 @@ class Limit:
                 self._times = [time for time in self._times if time[0] <= fast]
             else:
                 break
-        self._trials.evaluator.executor.drop_ahead()
         return self._bracket()[0][0] * (1 + 1e-9)
 
     def _with_margin(self, trial: Trial) -> float | None:
@@ -100,13 +105,12 @@ class Limit:
             slope = (fast_ratio - 1) / fast if fast_ratio > 1 else FULL_PRICE / whole_cost
         return fast + (1 + (self._most - 1) * (1 + USED_UP) / 2 - fast_ratio) / (slope or math.inf)
 
-    def _time(self, base: Recipe, ranking: Ranking, plans: list[Moves]) -> None:
-        """The first of some plans. Idle workers build those that may be asked for next."""
-        executor = self._trials.evaluator.executor
-        executor.ahead(lambda: self._trials.quick_given)
-        for moves in plans[1 : executor.pool.size - 1]:
-            executor.ahead(partial(self._trials.timing, base, moves))
-        if not ranking.ban(trial := self._trials.timed(base, plans[0])):
+    def _time(self, base: Recipe, ranking: Ranking, plans: list[Moves], fitting: Moves) -> None:
+        """The first of some plans. Idle workers build what may come next: the longest that fits, and the others."""
+        trials, executor = self._trials, self._trials.evaluator.executor
+        for job in (partial(trials.building, base, fitting), *(partial(trials.timing, base, m) for m in plans[1:-1])):
+            executor.ahead(job)
+        if not ranking.ban(trial := trials.timed(base, plans[0])):
             self.note(trial)
 
 

@@ -104,6 +104,7 @@ class Round:
             trial = trials.built(self.base, ranking.order if may_pass or self._limit.limit_us else ranking.worthwhile())
             if not (trial and self._rules_out(trial)):
                 break
+        trials.evaluator.executor.drop_ahead()
         if trial and not trials.toolchain.faithful and trials.is_faulty(trial):
             # A compiler may compute int16 less exactly than it is simulated, and lose more by it than it gains.
             trials.built(self.base, tuple(move for move in trial.moves if move.recipe.steps))

@@ -1,7 +1,6 @@
 """The one search: rounds with more and more remedies, until a build meets the objective."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from qbisect import schema
 from qbisect.diagnose.findings import Findings, diagnose
@@ -69,6 +68,8 @@ class Search:
                 return
         if self._remedies and inputs.job.time_limit:
             self._quick_gains(self._remedies[-1])
+        if self.limit.limit_us:
+            self.trials.evaluator.executor.ahead(lambda: self.trials.quick_given)
         self._diagnose()
         for at, remedies in enumerate(self._remedies, 1):
             self._round(remedies, is_last=at == len(self._remedies))
@@ -94,8 +95,6 @@ class Search:
         base = start.with_best_choices(
             trials, start.with_repairs(trials, self._kept, remedies, self.findings), remedies
         )
-        if self.limit.limit_us and executor.pool.size > 2:  # the free plan is needed if no move fits
-            executor.ahead(partial(trials.building, base, ()))
         self._rounds.append(Round(trials, self.standings, self.limit, base, remedies, self.findings))
         self._rounds[-1].run(is_last)
 
