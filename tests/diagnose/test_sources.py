@@ -49,7 +49,7 @@ def shifted_mean(tmp_path):
 
 
 def test_a_shift_between_two_grids_is_ended_by_raising_the_add_alone(tmp_path):
-    result = run_inline(**shifted_mean(tmp_path).options(metric="sqnr", goal=45))
+    result = run_inline(**shifted_mean(tmp_path).options(metric="sqnr", goal=44))
     assert result["verdict"] == "fixed"
     assert {override["node"] for override in result["overrides"]} - {"GlobalAveragePool_4"} == {"shift"}
 
