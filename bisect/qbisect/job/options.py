@@ -177,6 +177,8 @@ def make_job(options: Mapping[str, Any], file: Path | None = None) -> Job:
 def _checked(settings: dict[str, Any], given: Mapping[str, Any], file: Path | None) -> Job:
     if len(goals := [_flag(name) for name in GOALS if name in settings]) > 1:
         raise InputError(f"{goals[0]} and {goals[1]} both say what to reach. Give one of them.")
+    if settings.keys() >= {"labels", "evaluate"}:
+        raise InputError("--labels and --evaluate both say what is right. Give one of them.")
     if settings.keys() >= set(SCALES):
         raise InputError("--scale and --std both say how to scale the pixels. Give one of them.")
     settings |= _functions(settings)

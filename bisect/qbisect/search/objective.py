@@ -13,6 +13,7 @@ from qbisect.search.drops import BOUND, estimated_drop, in_db
 
 # The test samples are used once. So a plan aims this many standard errors over its goal, and passes 5 times in 6.
 CAUTION = 1.0
+LEAST_MARGIN_DB = 1.0  # new samples are clipped now and then, which no spread of the known ones shows
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +74,7 @@ class DropGoal(Objective):
         """The test judges by the upper bound."""
         drop = estimated_drop(self.evaluator, rows, self.evaluator.samples.search)
         spread = float(in_db(drop.value) - in_db(drop.high))
-        return spread * self._fewer + self._chance(spread / BOUND)
+        return max(spread * self._fewer + self._chance(spread / BOUND), LEAST_MARGIN_DB)
 
 
 class ScoreGoal(Objective):
