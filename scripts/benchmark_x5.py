@@ -44,7 +44,7 @@ class Bench:
         """Its fresh build, and the minutes that the run took."""
         folder, start = self.work / limit, time.monotonic()
         options = ["--samples", samples, "--toolchain", self.toolchain, "--max-latency", limit, "-o", folder]
-        done = subprocess.run([sys.executable, "-m", "qbisect", "run", "--hb-config", config, *options])
+        done = subprocess.run([sys.executable, "-m", "qbisect", "run", "--hb-config", config, *map(str, options)])
         if done.returncode > 1:
             sys.exit(done.returncode)
         minutes = (time.monotonic() - start) / 60
@@ -61,7 +61,7 @@ class Bench:
     def judged(self, build: Path) -> dict[str, float]:
         (float_model,) = self.config.paths(MODEL, "onnx_model")
         command = [self.toolchain / "bin/python", self.tools / "labelled.py", "judge", self.kind, float_model, build]
-        return json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])
+        return json.loads(subprocess.run([*map(str, command)], check=True, capture_output=True).stdout.splitlines()[-1])
 
 
 def latency_us(build: Path) -> float:

@@ -165,6 +165,7 @@ class Backend(ABC):
     wide = "int16"  # the name of what a raised quantizer gets
     sets_ranges = False
     as_written = True  # False where the user runs mixed.onnx on ONNX Runtime, whose optimizer then has a say
+    costs_are_us = False  # whether the costs of its moves estimate the latency that they add
     has_latency = False  # that --max-latency can limit
     stands_alone = False  # its plans suit no other target, nor theirs this one
     prefers_new_weights = False  # to a costly plan with the user's own, whatever the goal. --max-drop always does.

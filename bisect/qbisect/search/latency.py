@@ -101,6 +101,8 @@ class Limit:
             return (fast + slow[0]) / 2
         if slow:
             slope = (slow[1] - fast_ratio) / ((slow[0] - fast) or 1)
+        elif self._trials.drafts.given.backend.costs_are_us and (speed := self._trials.given.artefact.speed):
+            slope = 1 / (speed.latency_us or 1)
         else:
             slope = (fast_ratio - 1) / fast if fast_ratio > 1 else FULL_PRICE / whole_cost
         return fast + (1 + (self._most - 1) * (1 + USED_UP) / 2 - fast_ratio) / (slope or math.inf)

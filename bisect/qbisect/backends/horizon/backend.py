@@ -83,7 +83,7 @@ class HbCompile(QdqBackend):
 class HbMapper(QdqBackend):
     """Its builds are measured, in case the chip's rules fall short."""
 
-    name, file, has_latency = "hb_mapper", "hb_mapper.yaml", True
+    name, file, has_latency, costs_are_us = "hb_mapper", "hb_mapper.yaml", True, True
     outputs, dialects = (FITTED, REWRITTEN_MODEL), ("hz_calibration",)
     own_remedies = (Settings(), Pinning(), Gates(), Asymmetric())
     float_model: onnx.ModelProto = field(default_factory=onnx.ModelProto)
