@@ -51,9 +51,9 @@ class ActorPool(Pool):
         self._numbers, self._has_given_up = count(), False
         self.kinds, slots = choose_slots(_surveyed_nodes(workers.resources), workers.size)
         self.size, self._schedule = len(slots), Schedule(slots)
-        threading.Thread(target=self._watch, daemon=True).start()
-        for slot in slots:
-            threading.Thread(target=self._serve, args=(slot,), daemon=True).start()
+        self._threads = [threading.Thread(target=self._serve, args=(slot,), daemon=True) for slot in slots]
+        for thread in (*self._threads, threading.Thread(target=self._watch, daemon=True)):
+            thread.start()
 
     def submit(self, request: Request) -> None:
         if not isinstance(request.task, Packed):
@@ -69,6 +69,9 @@ class ActorPool(Pool):
 
     def close(self) -> None:
         self._schedule.close()
+        deadline = time.monotonic() + CLEAR_WAIT_S
+        for thread in self._threads:  # a call on Ray after the caller's ray.shutdown() would start another Ray
+            thread.join(max(deadline - time.monotonic(), 0))
         actors = dict(self._actors)
         clearing = [actor.clear.remote() for slot, actor in actors.items() if slot.serves is not None]
         with suppress(RayError):
@@ -113,6 +116,8 @@ class ActorPool(Pool):
             if self._is_in_the_way(slot, request, reference):
                 actor.stop.remote(number)
             answer = self._answer(reference)
+            if answer and request in self._opens:
+                answer = pickle.loads(answer[0]), answer[1]
         except Exception as error:
             if not _is_loss(error, place):
                 LOG.exception("A task failed")
@@ -127,8 +132,7 @@ class ActorPool(Pool):
         if answer is None:
             self._schedule.add(request)
             return self.update()
-        result = pickle.loads(answer[0]) if request in self._opens else answer[0]
-        return self._end(request, Done(result, place.node, answer[1]))
+        return self._end(request, Done(answer[0], place.node, answer[1]))
 
     def _is_in_the_way(self, slot: WorkerSlot, request: Request, reference: ray.ObjectRef) -> bool:
         """Waits for a task's end. Work ahead gives way once it has kept others waiting for half of its time."""
