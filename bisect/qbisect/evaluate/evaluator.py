@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import onnx
@@ -22,6 +21,7 @@ from qbisect.model.recipe import Recipe
 from qbisect.samples.split import Split, spaced
 from qbisect.wording import tr
 from qbisect_workers.graph.weights import Stored, lean
+from qbisect_workers.runtimes.cache import cached_property
 from qbisect_workers.tasks.blobs import Catalog, pack
 from qbisect_workers.tasks.padding import Padding
 from qbisect_workers.tasks.probes import Probe, Scoring, Simulated, Whole

@@ -23,6 +23,7 @@ from qbisect_workers.tasks.worker import Subject
 
 # Of a layer's input, over all samples. Four times the rows fitted FastestDet and MobileNetV3 no better.
 ROWS_FOR_AN_INPUT, LEAST_ROWS, MOST_VALUES = 32, 2**12, 2**23
+SAMPLES_IN_A_TASK = 4  # with fewer, opening a layer's session takes longer than running it
 
 _FITS = itertools.count()
 
@@ -46,7 +47,7 @@ def fit_layers(
     targets = catalog.add(pack(_targets(model, [*layers, *others], len(samples))))
     ends = [len(samples) * index // SHARDS for index in range(SHARDS + 1)]
     shards = [(SHARDS + index, tuple(samples[slice(*run)])) for index, run in enumerate(itertools.pairwise(ends))]
-    count = min(executor.pool.size, SHARDS, len(samples))
+    count = min(executor.pool.size, SHARDS, math.ceil(len(samples) / SAMPLES_IN_A_TASK))
     groups = [tuple(shards[SHARDS * index // count : SHARDS * (index + 1) // count]) for index in range(count)]
     home, stages, found = next(_FITS) * count, tuple[Stage, ...](), Arrays()
     effort = math.ceil(FIT_PASSES * len(samples) / len(layers))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,6 +28,7 @@ from qbisect.samples.labels import Labels, Objects, holds_boxes, read_boxes, rea
 from qbisect.samples.split import Split, spaced
 from qbisect.wording import tr
 from qbisect_workers.graph.subgraphs import varying_tensors
+from qbisect_workers.runtimes.cache import cached_property
 from qbisect_workers.runtimes.sessions import OrtSession
 from qbisect_workers.tasks.blobs import Catalog, unpack
 from qbisect_workers.tasks.probes import Outputs
