@@ -122,7 +122,7 @@ class Ranking:
 
     def resolve(self, share: float, is_short: Callable[[Rows], bool] = lambda _: False) -> int:
         """Make the order exact for this share of the way to all moves. Returns about how many moves that takes."""
-        if not self._group_of:
+        if not (self._group_of and self.whole):
             return 1
         floor = min(max(self._rounding.floor(*self.rows(self.whole)), 1e-6), 0.99)
         left = (floor**share - floor) / (1 - floor)  # of the error that moves remove, if a score is its dB
