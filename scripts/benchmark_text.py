@@ -3,7 +3,7 @@
     benchmark_text.py WORK_DIR piper [OPTION ...]
     benchmark_text.py WORK_DIR distilgpt2 --model MODEL.onnx [OPTION ...]
 
-It needs huggingface_hub, and piper-tts or tokenizers. MODEL.onnx is from `optimum-cli export onnx -m
+It needs huggingface_hub, and piper-tts or tokenizers<1. MODEL.onnx is from `optimum-cli export onnx -m
 distilbert/distilgpt2 --task text-generation-with-past`, merged or not. Further options go to `qbisect run`. The judge
 uses lines that the run did not see, in a default session on one thread.
 """

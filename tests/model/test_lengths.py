@@ -25,7 +25,7 @@ def test_it_stays_in_float_and_is_named(tmp_path, given):
     quants = make_twins(tmp_path, speaker())
     result = run_inline(**quants.options(**{} if given else {"quantized_model": None}))
     assert result["verdict"] == ("fixed" if given else "healthy")
-    assert any("encoder, durations set the length" in note for note in result["notes"])
+    assert any("durations, encoder set the length" in note for note in result["notes"])
     shipped = onnx.load(tmp_path / ("out/mixed.onnx" if given else "out/int8.onnx"))
     sessions = OrtSession(speaker()), OrtSession(shipped)
     for x in np.random.default_rng(5).uniform(-1, 1, (64, 1, 8, 16, 1)).astype("f"):

@@ -23,14 +23,14 @@ TopK""".split()  # noqa: SIM905
 
 
 def length_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """In graph order. None, unless some layers with weights are among them and some are not."""
+    """The nearest to the length first. None, unless some layers with weights are among them and some are not."""
     producers, varying = Topology(graph).producers, varying_tensors(graph)
     pending = [name for node in graph.node for name in node.input[SIZE_INPUTS.get(node.op_type, slice(0))]]
-    found = set()
+    found: dict[str, onnx.NodeProto] = {}
     for name in pending:
         node = producers.get(name)
         if node and name in varying and node.op_type not in NO_LENGTH and node.name not in found:
-            found.add(node.name)
+            found[node.name] = node
             pending += reads(node)
     layers = {node.name in found for node in graph.node if node.op_type in LEARNED_OPS}
-    return [node for node in graph.node if node.name in found] if layers == {True, False} else []
+    return list(found.values()) if layers == {True, False} else []

@@ -22,7 +22,7 @@ from qbisect.model.onnx_files import load_as_given
 from qbisect.model.pair import Pair
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Recipe
-from qbisect.wording import tr
+from qbisect.wording import figure, tr
 from qbisect_workers.runtimes.cache import cached_property
 from qbisect_workers.tasks.probes import Probe
 
@@ -84,7 +84,12 @@ class Timed(OnnxRuntime):
                 break
             if metric.score(self._evaluator.rows([plan.probe], reference=self.reference)[0]) >= metric.broken:
                 return plan
-        return self._float(tr("No plan in int8 is both accurate enough and faster than float on this CPU."))
+        reason = tr("No plan in int8 is both accurate enough and faster than float on this CPU.")
+        if isinstance(best, Remade) and best.probe:
+            (rows,) = self._evaluator.rows([best.probe], reference=self.reference)
+            figures = {"score": figure(metric.score(rows), metric.unit), "ratio": f"{best.price:.2f}"}
+            reason += " " + tr("The best scores {score}, in {ratio} times the float model's time.", **figures)
+        return self._float(reason)
 
     def delivery(self, artefact: Artefact, given: Artefact) -> Delivery:
         float_us = self._of_given.float_us
