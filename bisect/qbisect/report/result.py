@@ -74,7 +74,7 @@ def describe(plan: Plan, verdict: Verdict, files: Sequence[str]) -> schema.Resul
         verified=plan.toolchain.proves,
         measured_on=plan.toolchain.what_ran(),
         drops=[] if plan.baseline.objection else _drops(plan),
-        alternatives=alternatives(plan) if verdict.name == "out_of_reach" and "best" in plan.roles else [],
+        alternatives=alternatives(plan) if verdict.falls_short and "best" in plan.roles else [],
         scores=[*_scores(plan, plan.held_out, "holdout"), *_scores(plan, searched, "search")],
         gap_closed=_gap_closed(plan)
         if plan.search.standings.objective.needs_best or "all_int16" in plan.roles

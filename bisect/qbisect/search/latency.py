@@ -38,7 +38,7 @@ class Limit:
         given = self._trials.given.artefact
         assert given.speed
         latency_us = (self._with_margin(trial) or 1) * given.speed.latency_us
-        return math.ceil(100 * latency_us / self._trials.toolchain.unit_us(given)) / 100
+        return math.ceil(round(100 * latency_us / self._trials.toolchain.unit_us(given), 9)) / 100
 
     def restart(self) -> None:
         """For another order."""
@@ -68,12 +68,7 @@ class Limit:
             if lengths:
                 wanted = self._guess(costs[-1])
                 nearest = sorted(lengths, key=lambda n: abs(costs[n] - wanted))
-                self._time(
-                    base,
-                    ranking,
-                    [order[:n] for n in nearest[: self._trials.evaluator.executor.pool.size]],
-                    order[:known],
-                )
+                self._time(base, ranking, [order[:length] for length in nearest], order[:known])
             elif (
                 self._trials.toolchain.simulates
                 and slow
@@ -110,7 +105,8 @@ class Limit:
     def _time(self, base: Recipe, ranking: Ranking, plans: list[Moves], fitting: Moves) -> None:
         """The first of some plans. Idle workers build what may come next: the longest that fits, and the others."""
         trials, executor = self._trials, self._trials.evaluator.executor
-        for job in (partial(trials.building, base, fitting), *(partial(trials.timing, base, m) for m in plans[1:-1])):
+        others = plans[1 : executor.pool.size - 1]
+        for job in (partial(trials.building, base, fitting), *(partial(trials.timing, base, m) for m in others)):
             executor.ahead(job)
         if not ranking.ban(trial := trials.timed(base, plans[0])):
             self.note(trial)

@@ -20,6 +20,7 @@ class Verdict:
     ship: schema.Ship
     reason: str
     advice: tuple[str, ...] = ()
+    falls_short: bool = False  # of the goal, as measured
 
 
 def judge(plan: Plan) -> Verdict:
@@ -34,7 +35,7 @@ def judge(plan: Plan) -> Verdict:
     if shortfall := None if plan.healthy else _shortfall(plan):
         reason = " ".join([_subject(plan), shortfall.reason, *_about_the_search(plan)])
         advice = (*filter(None, [shortfall.remedy]), *_ways_on(plan), *stories.values())
-        return Verdict("out_of_reach", "not_yet" if shortfall.is_open else "no", reason, advice)
+        return Verdict("out_of_reach", "not_yet" if shortfall.is_open else "no", reason, advice, falls_short=True)
 
     name: schema.Verdict = "fixed" if plan.trial.changes else "healthy"
     reason = " ".join([_success(plan), plan.toolchain.what_ran(), *_failed_builds(plan)])
