@@ -62,9 +62,7 @@ def run_stages(inputs: Inputs, executor: CachedExecutor, started: float) -> sche
     for name in [name for name in files if name in (output_folder.MIXED, output_folder.FITTED, output_folder.INT8)]:
         files |= stand_alone(name, files[name])
     result = describe(plan, judge(plan), list(files))
-    config = backend.config(result)
-    page = render_report(result, backend.file, config, view_worst_samples(plan, result))
-    files |= {
-        name: text.encode(errors="replace") for name, text in ((backend.file, config), (output_folder.REPORT, page))
-    }
+    report = render_report(result, backend, view_worst_samples(plan, result))
+    files |= {backend.file: backend.config(result).encode(errors="replace"), **report}
+    result = result.model_copy(update={"files": list(dict.fromkeys([*result.files, *report]))})
     return output_folder.write_run(job.output, result, files, inputs.source.user_files)

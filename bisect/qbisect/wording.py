@@ -1,5 +1,6 @@
 """Sentences and numbers as the page, the terminal and the verdict say them, in the job's language."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,32 +8,49 @@ from contextvars import ContextVar
 from functools import cache
 from importlib.resources import files
 
+from qbisect.errors import InputError
+
 MISSING = "\N{EN DASH}"
+FINE_UNDER = 0.025  # the usual limits of a drop are 1% and 2%
+PLACEHOLDER = re.compile(r"\{\d+\}")
 
 _language = ContextVar("language", default="en")
 
 
 @contextmanager
 def speaking(language: str) -> Iterator[None]:
-    """Inside, `tr` gives this language."""
+    """Inside, `tr` gives this language, and so do the errors that come out."""
     before = _language.set(language)
     try:
         yield
+    except InputError as error:
+        error.args = (translated(str(error)),)
+        raise
     finally:
         _language.reset(before)
 
 
 @cache
-def catalogue(language: str) -> Mapping[str, str]:
-    """Translations, by the English sentence."""
+def catalogue(language: str, table: str = "sentences") -> Mapping[str, str]:
+    """Translations, by their English: of the `sentences` that `tr` gets, or of the messages of `errors`."""
     if language == "en":
         return {}
-    return tomllib.loads(files("qbisect").joinpath(f"wording_{language}.toml").read_text("utf-8"))
+    return tomllib.loads(files("qbisect").joinpath(f"wording_{language}.toml").read_text("utf-8"))[table]
 
 
 def tr(sentence: str, /, **values: object) -> str:
     """A sentence for the report or the summary. It is a literal, so that a catalogue can list them all."""
     return catalogue(_language.get()).get(sentence, sentence).format(**values)
+
+
+def translated(message: str) -> str:
+    """An error's message is made without a language, as on a worker. So its parts are found by their templates."""
+    known = catalogue(_language.get(), "errors")
+    for template in sorted(known, key=len, reverse=True):  # a short one may fit a part of a longer one
+        pattern = "(.*?)".join(map(re.escape, PLACEHOLDER.split(template)))
+        for found in re.finditer(pattern, message, re.DOTALL):
+            message = message.replace(found[0], known[template].format(*found.groups()))
+    return message
 
 
 def number(value: float | None, form: str = ".1f", per: float = 1) -> str:
@@ -45,7 +63,10 @@ def figure(value: float | None, unit: str) -> str:
 
 
 def percent(share: float | None) -> str:
-    return "<0.1%" if share and 0 < share < 0.001 else number(share, ".1%")
+    """A small one gets a second decimal, or a drop of 1.04% would look like its limit of 1%."""
+    if share is None or abs(share) >= FINE_UNDER:
+        return number(share, ".1%")
+    return "<0.01%" if 0 < share < 1e-4 else f"{share:.2%}".replace("0%", "%")
 
 
 def span(bounds: Sequence[float]) -> str:

@@ -16,7 +16,7 @@ from qbisect import InputError
 from qbisect.model.mixed import mixed_model
 from qbisect.model.pair import load_pair
 from qbisect.model.recipe import FLOAT, Format, Recipe
-from qbisect.report.answer import answer, plan_in_words
+from qbisect.report.answer import answer
 from qbisect.schema import Result
 from scores import outputs_of, sqnr_db
 
@@ -94,7 +94,7 @@ def test_a_dynamic_layer_with_an_outlier_goes_back_to_float(tmp_path):
     assert sqnr_db(outputs_of(quants.float_model, quants.feeds), outputs_of(mixed, quants.feeds)) > 25
     assert json.loads((tmp_path / "out/ort_overrides.json").read_text()) == {}
     said = Result.model_validate(result)
-    assert "ort_overrides" not in str(answer(said, tmp_path).steps) and "int16" not in str(plan_in_words(said))
+    assert "ort_overrides" not in str(answer(said, tmp_path).steps)
     assert load_pair(quants.float_model, mixed).quant.dialect == "dynamic"
 
 

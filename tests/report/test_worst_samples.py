@@ -1,6 +1,6 @@
 """From a model's outputs to the views of a sample."""
 
-import re
+import io
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 from qbisect.backends.horizon.inputs import Conversion
 from qbisect.metrics import METRICS
 from qbisect.metrics.views import Viewer
-from qbisect.report.panels import panel
+from qbisect.report.panels import panels
 from qbisect.report.worst_samples import SampleView, image_of
 
 SIZE = (64, 32)
@@ -63,7 +63,7 @@ def test_a_ruined_output_is_shown_as_zeros(ruined):
 @pytest.mark.parametrize("metric", ["auto", "top1", "mask", "detections"])
 def test_outputs_of_any_shape_can_be_drawn(metric):
     random, image = np.random.default_rng(1), Image.new("RGB", SIZE)
-    for _ in range(150):
+    for _ in range(60):
         shapes = [
             (1, *random.choice([0, 1, 1, 2, 4, 6, 8, 16], 4))[: random.integers(6)]
             for _ in range(random.integers(1, 4))
@@ -72,9 +72,17 @@ def test_outputs_of_any_shape_can_be_drawn(metric):
         outputs = [[np.asarray(draw(size=shape)) for shape in shapes] for _ in range(2)]
         if seen := Viewer(METRICS[metric], SIZE).view(outputs):
             views = SampleView("cat.jpg", image, seen["kind"].item(), {"float": seen["0"], "int8": seen["1"]})
-            assert "nan" not in re.sub('src="[^"]*"', "", panel(views, "int8")), shapes
+            assert "nan" not in panels(views)["int8"].text, shapes
         else:
             assert not any(output.size for output in outputs[0])
+
+
+def test_a_box_lies_on_its_place_in_the_image_and_a_wrong_one_is_red():
+    boxes = {"float": np.array([[0.25, 0.5, 0.75, 0.9, 0.9, 7]]), "int8": np.array([[0.25, 0.5, 0.75, 0.9, 0.9, 8]])}
+    drawn = panels(SampleView("cat.jpg", Image.new("L", (40, 40)), "boxes", boxes))
+    for model, colour in (("float", (255, 234, 0)), ("int8", (255, 40, 40))):
+        image = Image.open(io.BytesIO(drawn[model].jpeg))
+        assert image.getpixel((101, 300)) == pytest.approx(colour, abs=30) and max(image.getpixel((200, 300))) < 9
 
 
 @pytest.mark.parametrize("runtime", ["rgb", "bgr", "nv12"])

@@ -1,18 +1,11 @@
-"""Results as plain values, so that a page or a summary needs no job."""
+"""Results as plain values, with only the keys that every release wrote."""
 
 from qbisect.schema import Result
 
-VERDICTS = ("fixed", "healthy", "out_of_reach", "not_quantization")
-FILES = {
-    "ort": ["ort_overrides.json", "mixed.onnx"],
-    "cpu": ["mixed.onnx"],
-    "aimet": ["encodings.json", "mixed.onnx"],
-    "qairt": ["encodings.json", "mixed.onnx"],
-    "hb_compile": ["quant_config.json", "mixed.onnx"],
-    "hb_mapper": ["hb_mapper.yaml"],
-}
+FILES = {"ort": ["ort_overrides.json", "mixed.onnx"], "hb_mapper": ["hb_mapper.yaml"]}
 GRID = {"bits": 8, "signed": True, "symmetric": True, "axis": None, "range": [-4, 4], "scales": [1], "zero_points": [0]}
 SIZE = {"quantizers": 1, "of": 4, "constants": 0, "weights": 0, "cost": 0.25}
+POINT = SIZE | {"basis": "simulated", "samples": "search"}
 
 
 def layer(node, **rest):
@@ -85,7 +78,7 @@ def values(verdict="fixed", target="ort", **rest):
             "budget": {"shares": {"rounding": 0.9, "weights": 0.1}, "top_three_share": 0.9, "spread": "concentrated"},
             "culprits": [culprit("conv_2")],
             "overrides": [override("conv_2")],
-            "frontier": [SIZE | {"value": 31.0, "basis": "simulated", "samples": "search", "chosen": True}],
+            "frontier": [POINT | {"cost": 0, "value": 12.5, "chosen": False}, POINT | {"value": 31.0, "chosen": True}],
             "bisection": {"rounding": window(0, 4, fault=2)},
         }
     return result | rest

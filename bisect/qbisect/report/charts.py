@@ -8,12 +8,13 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from qbisect import schema
-from qbisect.report import terms
-from qbisect.report.svg import Axis, plot, polyline, tag
-from qbisect.wording import between, figure, percent, span, tr
+from qbisect.report import figures, ledger, terms
+from qbisect.report.svg import Axis, ShareAxis, plot, polyline, tag
+from qbisect.wording import between, percent, span, tr
 
 MOST_COLUMNS = 250  # along the graph
 CEILING_DB = 60  # an exact tensor would squeeze all the others into a corner
+LEAST_DROP = 1e-4  # that the chart of builds tells apart
 ROW_PX = 24
 
 
@@ -21,52 +22,70 @@ class Point(NamedTuple):
     model: str
     cost: float
     value: float
-    note: str = ""
+    shown: str  # the value, in words
 
 
 def frontier(result: schema.Result) -> Markup:
-    steps = [
-        Point("candidate", p.cost, p.value, tr("Tensors in int16: {count}", count=p.quantizers))
+    """Empty where builds tell the latency, or there was no choice of cost."""
+    if any(build.latency_us for build in result.builds) or len({point.cost for point in result.frontier}) < 2:
+        return Markup()
+    points = [
+        Point("plan" if p.chosen and ledger.has_plan(result) else "candidate", p.cost, p.value, _score(result, p.value))
         for p in result.frontier
     ]
-    costs = {"int8": 0.0, "all_int16": 1.0} | ({"plan": result.plan.cost} if result.overrides else {})
-    scores = [score for score in result.scores if score.samples == "search" and score.model in costs]
-    marked = [Point(score.model, costs[score.model], score.value) for score in scores]
-    across = Axis.around(tr("estimated cost (all int16 is 1)"), [p.cost for p in steps + marked], 0.03)
-    return _trade_off(result.metric, across, steps + marked, steps)
+    across = Axis.around(terms.cost(result.models.dialect), [0, 1, *(point.cost for point in points)], 0.03)
+    up = _score_axis(result.metric, points)
+    line = polyline([(across.x(point.cost), up.y(point.value)) for point in points], "frontier")
+    return plot(across, up, [line, *_dots(across, up, points)], 210)
 
 
 def latency(result: schema.Result) -> Markup:
-    """Empty if no build has both a score and a latency."""
-    points = [
-        Point(b.model, b.latency_us / 1000, b.value, b.objection or "")
-        for b in result.builds
-        if b.latency_us and b.value is not None
-    ]
-    if not points:
+    """No goal is drawn: that is for the held-out samples, and these figures are the search's."""
+    builds = [build for build in builds_in_order(result) if build.latency_us and build.value is not None]
+    by_drop, points = result.metric.max_drop is not None, []
+    for build in (build for build in builds if build.optimize_level == builds[0].optimize_level):
+        value, shown = build.value or 0, _score(result, build.value)
+        if by_drop:
+            value, shown = math.log10(max(build.drop or 0, LEAST_DROP)), percent(build.drop)
+        points.append(Point(build.model, (build.latency_us or 0) / 1000, value, shown))
+    if len(points) < 2:
         return Markup()
-    return _trade_off(result.metric, Axis.around(tr("BPU latency, ms"), [p.cost for p in points], 0.08), points, [])
+    limits = [limit_us / 1000] if (limit_us := result.metric.max_latency_us) else []
+    across = Axis.around(f"{tr('latency')}, ms", [*limits, *(point.cost for point in points)], 0.08)
+    up, values = _score_axis(result.metric, points), [point.value for point in points]
+    if by_drop:
+        up = ShareAxis(terms.drop(result.metric.task), min(values) - 0.4, max(values) + 0.4)
+    marks = [*_dots(across, up, points)]
+    for x in map(across.x, limits):
+        marks.append(tag("line", x1=x, x2=x, y1=0, y2=100.0, kind="limit"))
+        marks.append(tag("text", tr("limit"), x=x, y=0, dy=-3, text_anchor="middle"))
+    return plot(across, up, marks, 210)
 
 
-def _trade_off(metric: schema.Metric, across: Axis, points: list[Point], joined: list[Point]) -> Markup:
-    goals = [] if metric.goal is None else [metric.goal]
-    up = Axis.around(f"{metric.name} {metric.unit}", [*goals, *(point.value for point in points)], 0.14)
-    marks = [polyline([(across.x(point.cost), up.y(point.value)) for point in joined], "frontier")]
-    for goal in goals:
-        marks.append(tag("line", x1=0, x2=100.0, y1=up.y(goal), y2=up.y(goal), kind="goal"))
-        marks.append(
-            tag(
-                "text", tr("dashed line: the goal, {goal}", goal=figure(goal, metric.unit)), x=100.0, y=-14, kind="goal"
-            )
-        )
+def builds_in_order(result: schema.Result) -> list[schema.Build]:
+    """The chosen one first, and those without a score last."""
+    order = ["plan", "int8", "all_int16", "candidate"]
+    return sorted(
+        result.builds, key=lambda b: (bool(b.error), order.index(b.model), b.value is None, b.latency_us or 0)
+    )
+
+
+def _score(result: schema.Result, value: float | None) -> str:
+    return figures.score(value, result.metric.unit)
+
+
+def _score_axis(metric: schema.Metric, points: list[Point]) -> Axis:
+    return Axis.around(f"{terms.score(metric.name)} {metric.unit}", [point.value for point in points], 0.14)
+
+
+def _dots(across: Axis, up: Axis, points: list[Point]) -> Iterator[Markup]:
     for point in sorted(points, key=lambda point: point.model != "candidate"):
         x, y, named = across.x(point.cost), up.y(point.value), point.model != "candidate"
-        label = f"{terms.model(point.model)}: {figure(point.value, metric.unit)}"
-        marks.append(tag("circle", cx=x, cy=y, r=6 if named else 3, kind=point.model, tip=f"{label}\n{point.note}"))
+        label = f"{terms.model(point.model)}: {point.shown}"
+        yield tag("circle", cx=x, cy=y, r=6 if named else 3, kind=point.model, tip=label)
         if named:
             anchor, dy = "end" if x > 70 else "start", -11 if point.model == "plan" else 19
-            marks.append(tag("text", label, x=x, y=y, dy=dy, text_anchor=anchor, kind=f"label {point.model}"))
-    return plot(across, up, marks, 210)
+            yield tag("text", label, x=x, y=y, dy=dy, text_anchor=anchor, kind=f"label {point.model}")
 
 
 def bar(share: float) -> Markup:
@@ -112,25 +131,31 @@ def along_graph(layers: list[schema.Layer]) -> Markup:
     return plot(across, up, [polyline(line, "accumulated"), *dots], 220)
 
 
-def icicle(trees: dict[str, schema.Window], source: str) -> Markup:
-    """A box has the shares of its finest windows, as the culprits do.
+def window_in_words(trees: dict[str, schema.Window], window: schema.Window) -> str:
+    groups = window.stop - window.start
+    name = window.first if groups == 1 else f"{between(window.first, window.last)} ({groups})"
+    return f"{percent(_share(trees, window))} {name}"
 
-    Its own probe is no share: errors can multiply or cancel, so it may be many times the sum of its parts.
-    """
-    total = sum(tree.finest_error for tree in trees.values()) or 1
-    placed = list(_placed(trees[source], 0.0, 100.0, 0))
-    boxes = []
+
+def icicle(trees: dict[str, schema.Window], source: str) -> Markup:
+    placed, boxes = list(_placed(trees[source], 0.0, 100.0, 0)), []
     for window, x, width, depth in placed:
-        groups, share = window.stop - window.start, window.finest_error / total
-        name = window.first if groups == 1 else f"{between(window.first, window.last)} ({groups})"
+        share, tip = _share(trees, window), window_in_words(trees, window)
         shade = 0.08 + 0.4 * math.sqrt(min(max(share, 0), 1))
         fill = tag("rect", width=100.0, height=100.0, fill_opacity=f"{shade:.2f}")
-        tip = f"{percent(share)} {name}"
         label = tag("text", tip if width > 7 else percent(share), x=5, y=16) if width > 4 else ""
         # An inner svg clips its label.
         boxes.append(tag("svg", fill, label, x=x, y=depth * ROW_PX, width=width, height=ROW_PX, tip=tip))
     height = ROW_PX * (1 + max(depth for *_, depth in placed))
-    return tag("svg", *boxes, height=height, kind="icicle", role="img", aria_label=terms.cause(source))
+    return tag("svg", *boxes, height=height, kind="icicle", role="img", aria_label=terms.source(source))
+
+
+def _share(trees: dict[str, schema.Window], window: schema.Window) -> float:
+    """A window has the shares of its finest windows, as the culprits do.
+
+    Its own probe is no share: errors can multiply or cancel, so it may be many times the sum of its parts.
+    """
+    return window.finest_error / (sum(tree.finest_error for tree in trees.values()) or 1)
 
 
 def _placed(

@@ -20,11 +20,22 @@ const words = rows.map((row) => [...row.cells].filter((_, column) => "text" in h
   .map((cell) => cell.textContent.toLowerCase()).join(" "));
 
 document.querySelector("#filter").addEventListener("input", ({ target }) => {
-  const wanted = target.value.toLowerCase().split(/\s+/);
-  rows.forEach((row, index) => { row.hidden = !wanted.every((word) => words[index].includes(word)); });
+  // The page itself names repeated layers with a *.
+  const wanted = target.value.toLowerCase().split(/\s+/)
+    .map((word) => new RegExp(word.replace(/[^\w*]/gu, (sign) => `\\u{${sign.codePointAt(0).toString(16)}}`).replace(/\*+/g, "\\S*"), "u"));
+  rows.forEach((row, index) => { row.hidden = !wanted.every((word) => word.test(words[index])); });
   document.querySelector("#shown").textContent = rows.filter((row) => !row.hidden).length;
   table.parentElement.scrollTop = 0;
 });
+
+for (const image of document.images) {
+  const hide = () => {
+    image.hidden = true;
+    document.querySelector("#no-images").hidden = false;
+  };
+  if (image.complete && !image.naturalWidth) hide();
+  image.addEventListener("error", hide);
+}
 
 addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((each) => { each.open = true; }));
 

@@ -1,14 +1,13 @@
-"""One model's view of one sample, drawn. Images are data URIs, so the page stays one file."""
+"""One model's view of one sample. All that shows the sample is an image file, as users pass the page around."""
 
 import io
-from base64 import b64encode
+from typing import NamedTuple
 
 import numpy as np
-from markupsafe import Markup
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from qbisect.metrics.boxes import iou
-from qbisect.report.svg import Axis, polyline, tag
+from qbisect.report.svg import Axis, tag
 from qbisect.report.worst_samples import SampleView
 from qbisect.wording import percent, tr
 
@@ -16,8 +15,15 @@ IMAGE_PIXELS = 400 * 400
 WIDE = 3  # an image that is this many times wider than high gets a row of its own
 LABELLED_BOXES = 6
 SAME_BOX_IOU = 0.5
+PLOT_SIZE = (600, 200)
 WRONG = (255, 40, 40, 220)
 PALETTE = np.array([(0, 229, 255), (255, 234, 0), (118, 255, 3), (179, 136, 255), (255, 255, 255), (41, 121, 255)])
+LINES = {"float": "#8491a1", "int8": "#b52f28", "plan": "#0f6e52"}
+
+
+class Panel(NamedTuple):
+    jpeg: bytes | None
+    text: str
 
 
 def legend(kind: str) -> str:
@@ -35,65 +41,66 @@ def is_wide(views: SampleView) -> bool:
     return views.kind in ("boxes", "mask") and bool(views.image and views.image.width > WIDE * views.image.height)
 
 
-def panel(views: SampleView, model: str) -> Markup:
-    return {"boxes": _boxes, "mask": _mask, "classes": _classes, "values": _values}[views.kind](views, model)
+def panels(views: SampleView) -> dict[str, Panel]:
+    """By model, after the input if they are not drawn on that."""
+    draw = {"boxes": _boxes, "mask": _mask, "classes": _classes, "values": _values}[views.kind]
+    given = {"input": Panel(_jpeg(_picture(views)), "")} if views.image and draw in (_classes, _values) else {}
+    return given | {model: draw(views, model) for model in views.views}
 
 
-def picture(views: SampleView) -> Markup:
+def _picture(views: SampleView) -> Image.Image:
     assert views.image
-    image = views.image.copy()
-    shrink = (IMAGE_PIXELS / image.width / image.height) ** 0.5
-    image.thumbnail((image.width * shrink, image.height * shrink))
-    return _img(image, "jpeg", views.sample)
+    zoom = (IMAGE_PIXELS / views.image.width / views.image.height) ** 0.5
+    return views.image.convert("RGB").resize((round(views.image.width * zoom), round(views.image.height * zoom)))
 
 
-def _img(image: Image.Image, form: str, alt: str = "") -> Markup:
-    file = io.BytesIO()
-    image.save(file, form)
-    return Markup('<img src="data:image/{};base64,{}" alt="{}">').format(form, b64encode(file.getvalue()).decode(), alt)
+def _jpeg(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "jpeg", quality=90, subsampling=0)
+    return file.getvalue()
 
 
-def _boxes(views: SampleView, model: str) -> Markup:
-    marks, boxes, expected = [], views.views[model], views.views["float"]
+def _boxes(views: SampleView, model: str) -> Panel:
+    image, boxes, expected = _picture(views), views.views[model], views.views["float"]
     same = (iou(boxes[:, :4], expected[:, :4]) >= SAME_BOX_IOU) & (boxes[:, 5:] == expected[:, 5])
-    for index, (*corners, score, label) in enumerate(boxes.tolist()):
-        left, top, right, bottom = (100 * min(max(share, 0.0), 1.0) for share in corners)
-        kind = "" if model == "float" or same[index].any() else "wrong"
-        marks.append(tag("rect", x=left, y=top, width=max(right - left, 0.0), height=max(bottom - top, 0.0), kind=kind))
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(16)
+    for index, box in enumerate(boxes):
+        (left, top), (right, bottom) = np.sort(box[:4].clip(0, 1).reshape(2, 2) * image.size, axis=0).tolist()
+        colour = "#ffea00" if model == "float" or same[index].any() else WRONG[:3]
+        draw.rectangle((left, top, right, bottom), outline=colour, width=3)
         if index < LABELLED_BOXES:
-            marks.append(tag("text", f"{label:.0f}: {score:.2f}", x=left, y=top, dx=2, dy=-3 if top > 25 else 11))
-    drawn = tag("div", picture(views), tag("svg", *marks, aria_hidden="true"), kind="scene")
+            label = f"{box[5]:.0f}: {box[4]:.2f}"
+            draw.text((left + 3, max(top - 20, 2)), label, "white", font, stroke_width=2, stroke_fill="black")
     if model == "float":
-        return drawn + tag("p", tr("Boxes: {count}", count=len(boxes)))
+        return Panel(_jpeg(image), tr("Boxes: {count}", count=len(boxes)))
     missed, extra = (int(np.sum(~same.any(axis=axis))) for axis in (0, 1))
-    return drawn + tag("p", tr("Missed: {missed}. Extra: {extra}.", missed=missed, extra=extra))
+    return Panel(_jpeg(image), tr("Missed: {missed}. Extra: {extra}.", missed=missed, extra=extra))
 
 
-def _mask(views: SampleView, model: str) -> Markup:
-    classes = views.views[model].astype(int)
+def _mask(views: SampleView, model: str) -> Panel:
+    image, classes = _picture(views), views.views[model].astype(int)
     wrong = classes != views.views["float"]
     colours = np.dstack([PALETTE[(classes - 1) % len(PALETTE)], 150 * (classes > 0)])
     colours[wrong] = WRONG
-    drawn = tag("div", picture(views), _img(Image.fromarray(colours.astype(np.uint8)), "png"), kind="scene")
-    return (
-        drawn if model == "float" else drawn + tag("p", tr("Pixels that differ: {share}", share=percent(wrong.mean())))
-    )
+    overlay = Image.fromarray(colours.astype(np.uint8)).resize(image.size, Image.Resampling.NEAREST)
+    image.paste(overlay, mask=overlay)
+    differ = tr("Pixels that differ: {share}", share=percent(wrong.mean()))
+    return Panel(_jpeg(image), "" if model == "float" else differ)
 
 
-def _classes(views: SampleView, model: str) -> Markup:
+def _classes(views: SampleView, model: str) -> Panel:
     best = views.views["float"][0, 0]
     items = (
         tag("li", tag("mark" if label == best else "span", tr("class {index:.0f}", index=label)), f": {value:.3g}")
         for label, value in views.views[model].tolist()
     )
-    return tag("ol", *items)
+    return Panel(None, tag("ol", *items))
 
 
-def _values(views: SampleView, model: str) -> Markup:
+def _values(views: SampleView, model: str) -> Panel:
+    image, (width, height) = Image.new("RGB", PLOT_SIZE, "#f4f6f9"), PLOT_SIZE
     up = Axis.around("", np.concatenate(list(views.views.values())).tolist(), 0.05)
-    across = Axis.around("", [0, len(views.views[model]) - 1])
-    lines = (
-        polyline([(across.x(index), up.y(value)) for index, value in enumerate(views.views[name].tolist())], name)
-        for name in dict.fromkeys(["float", model])
-    )
-    return tag("svg", *lines, height=110, kind="values", aria_hidden="true")
+    for name in dict.fromkeys(["float", model]):
+        values = np.resize(views.views[name], max(len(views.views[name]), 2)).tolist()
+        points = [(width * at / (len(values) - 1), height * up.y(value) / 100) for at, value in enumerate(values)]
+        ImageDraw.Draw(image).line(points, LINES[name], 3, "curve")
+    return Panel(_jpeg(image), "")

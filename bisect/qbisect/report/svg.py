@@ -52,6 +52,16 @@ class Axis:
             yield index * step, self.form.format(index * step)
 
 
+class ShareAxis(Axis):
+    """Its values are the logarithms of shares."""
+
+    def ticks(self) -> Iterator[tuple[float, str]]:
+        for power in range(math.floor(self.low), 1):
+            for share in (factor * 10.0**power for factor in ((1, 2, 5) if self.high - self.low < 2 else (1,))):
+                if self.low <= math.log10(share) <= min(self.high, 0):
+                    yield math.log10(share), f"{100 * share:g}%"
+
+
 def plot(across: Axis, up: Axis, marks: Iterable[Markup], height: int) -> Markup:
     frame = [
         tag("text", up.title, x=-44, y=-14, kind="title"),

@@ -4,12 +4,11 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
@@ -17,17 +16,16 @@ from rich.table import Table
 from rich.text import Text
 
 from qbisect import schema
-from qbisect.errors import listing
 from qbisect.job.output_folder import REPORT
 from qbisect.job.progress import Progress, Status
-from qbisect.report import ledger, terms
-from qbisect.report.answer import Answer, answer, has_plan, plan_in_words
+from qbisect.report import figures, ledger, terms
+from qbisect.report.answer import Answer, answer
 from qbisect.wording import percent, speaking, tr
 
 PROGRESS_MARK = "progress: "  # starts each line that stands in for the bar in a log
 LOG_EVERY_S = 10.0
-SHOWN_CULPRITS = 5
-COLOURS = {"healthy": "green", "fixed": "green", "out_of_reach": "red", "not_quantization": "yellow"}
+SHOWN_CULPRITS = 3
+COLOURS = {"yes": "green", "not_yet": "yellow", "no": "red"}
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -93,59 +91,73 @@ def _duration(seconds: float) -> timedelta:
 
 def conclude(result: schema.Result, folder: Path) -> int:
     """Print a result that lies in this folder, and return the exit status for it."""
-    console = Console()
     with speaking(result.lang):
         said = answer(result, folder)
-        parts = [*_answer(result, said), *_next(result, said, folder), *_details(result)]
-    with suppress(SystemExit):  # rich exits when a reader such as `head` closes the pipe
-        for part in parts:
-            console.print(part, soft_wrap=isinstance(part, Text))  # a path or a command must stay on one line
+        show([*_answer(result, said), *_details(result, folder)])
     return 0 if result.verdict in ("healthy", "fixed") else 1
 
 
+def show(parts: Iterable[Text | Table]) -> None:
+    console = Console()
+    with suppress(SystemExit):  # rich exits when a reader such as `head` closes the pipe
+        for part in parts:
+            console.print(part, soft_wrap=isinstance(part, Text))  # a path or a command must stay on one line
+
+
+def table(columns: Sequence[object], rows: Iterable[Sequence[str | Text]]) -> Table:
+    drawn = Table(box=None, pad_edge=False)
+    for column in columns:
+        drawn.add_column(plain(column), overflow="fold")
+    for row in rows:
+        drawn.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return drawn
+
+
 def _answer(result: schema.Result, said: Answer) -> Iterator[Text | Table]:
-    yield plain(f"\n{result.verdict}: ", f"bold {COLOURS[result.verdict]}") + plain(result.summary)
-    for question, (value, remark) in ((tr("Can I ship?"), said.ship), (tr("Which file?"), said.file)):
-        yield plain(f"{question}  ") + plain(f"{value}  " if value else "", "bold") + plain(remark)
-    rows = [(terms.model(model), *(" ".join(cell).strip() for cell in cells)) for model, cells in said.rows.items()]
-    yield Text()
-    yield _table([tr("model"), *said.columns], rows)
-    yield plain(" ".join(said.legend), "dim")
-
-
-def _next(result: schema.Result, said: Answer, folder: Path) -> Iterator[Text]:
+    ship = plain(f"{said.said.value}  ", f"bold {COLOURS[said.ship]}")
+    yield plain(f"\n{tr('Can I ship?')}  ") + ship + plain(said.said.remark)
+    yield (
+        plain(f"{tr('Which files?')}  ")
+        + plain("".join(f"{f}  " for f in said.files), "bold")
+        + plain(said.about_files)
+    )
+    yield plain(f"{result.verdict}: {result.summary}\n")
+    yield from _figures(said.figures)
     yield plain(f"\n{tr('What to do next')}", "bold")
-    report = f"python -m webbrowser {shlex.quote((folder / REPORT).absolute().as_uri())}"
-    for text, command in (*said.steps, (tr("Read the report:"), report)):
-        yield plain(f"- {text}" + (f"\n    {command}" if command else ""))
-    for note in result.notes:
-        yield plain(f"{tr('Note:')} ", "yellow") + plain(note)
+    for number, (text, command) in enumerate(said.steps, 1):
+        yield plain(f"{number}. {text}" + (f"\n     {command}" if command else ""))
+    if said.alternatives:
+        yield from (Text(), *_figures(said.alternatives))
 
 
-def _details(result: schema.Result) -> Iterator[Text | Table]:
-    if has_plan(result):
-        sentences = (*plan_in_words(result), *(f"{listing(c.nodes, 2)}: {c.text}" for c in result.changes))
-        yield plain(f"\n{tr('Plan:')} ", "bold") + plain(" ".join(sentences))
+def _figures(shown: figures.Table) -> Iterator[Text | Table]:
+    def text(cell: figures.Cell) -> Text:
+        return plain(f"{cell.value} {cell.remark}".strip(), "red" if cell.misses else "")
+
+    yield table([tr("model"), *shown.columns], ([terms.model(model), *map(text, cells)] for model, cells in shown.rows))
+    yield from (plain(line, "dim") for line in shown.legend)
+
+
+def _details(result: schema.Result, folder: Path) -> Iterator[Text | Table]:
+    if ledger.has_own_scores(result):
+        yield plain(f"\n{tr('Plan:')}", "bold")
+        for change in ledger.changes(result):
+            yield plain(f"- {terms.remedy(change.remedy)}: {_nodes(change.nodes)}".removesuffix(": "))
     if worst := ledger.repeats(result.culprits)[:SHOWN_CULPRITS]:
-        done = ledger.remedies(result)
         yield plain(f"\n{tr('Layers that cause the error')}", "bold")
-        columns = [tr("node"), tr("share of the error"), tr("cause"), tr("plan")]
-        yield _table(columns, [_repeat(repeat, done) for repeat in worst])
+        yield from (plain(f"- {_repeat(repeat)}") for repeat in worst)
+    yield Text()
+    yield from (plain(f"{tr('Note:')} {note}", "dim") for note in result.notes)
     if result.lang != "en":
         yield plain(tr("This text was translated by a machine. --lang en gives the original."), "dim")
+    yield plain(f"{tr('Read the report:')} python -m webbrowser {shlex.quote((folder / REPORT).absolute().as_uri())}")
 
 
-def _repeat(repeat: ledger.Repeat, done: dict[str, str]) -> tuple[str, ...]:
-    first, count = repeat.culprits[0], len(repeat.culprits)
+def _nodes(nodes: Sequence[str]) -> str:
+    return ", ".join(nodes) if len(nodes) <= SHOWN_CULPRITS else tr("{count} layers", count=len(nodes))
+
+
+def _repeat(repeat: ledger.Repeat) -> str:
+    count, cause = len(repeat.culprits), terms.cause(repeat.culprits[0].cause)
     name = repeat.name if count == 1 else f"{repeat.name} ({tr('in {count} blocks', count=count)})"
-    fates = dict.fromkeys(ledger.fate(culprit, done) for culprit in repeat.culprits)
-    return name, percent(repeat.share), terms.cause(first.cause), " / ".join(fates)
-
-
-def _table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for column in columns:
-        table.add_column(plain(column), overflow="fold")
-    for row in rows:
-        table.add_row(*map(plain, row))
-    return table
+    return f"{name}: {percent(repeat.share)}, {cause}"

@@ -10,23 +10,14 @@ def _named(name: str, known: Mapping[str, str]) -> str:
     return known.get(name, name.replace("_", " "))
 
 
-def verdict(name: str) -> str:
-    known = {
-        "healthy": tr("Healthy"),
-        "fixed": tr("Fixed"),
-        "out_of_reach": tr("Out of reach"),
-        "not_quantization": tr("Not a quantization problem"),
-    }
-    return _named(name, known)
-
-
 def model(name: str) -> str:
     known = {
         "float": tr("float"),
         "plan": tr("plan"),
-        "all_int16": tr("all int16"),
+        "all_int16": tr("all 16-bit"),
         "best": tr("most accurate"),
         "candidate": tr("other plan"),
+        "goal": tr("goal"),
     }
     return _named(name, known)
 
@@ -57,6 +48,12 @@ def cause(name: str) -> str:
     return _named(name, known)
 
 
+def source(name: str) -> str:
+    """What was quantized in a search. It is no cause: a search of the steps also finds a shared scale."""
+    known = {"rounding": tr("steps of activations"), "clipping": tr("ranges of activations")}
+    return known.get(name) or cause(name)
+
+
 def remedy(name: str) -> str:
     known = {
         "float": tr("kept in float"),
@@ -70,8 +67,44 @@ def remedy(name: str) -> str:
         "dynamic": tr("dynamic int8"),
         "smooth": tr("smoothed"),
         "unsigned": tr("uint8 weights"),
+        "one_token": tr("one token only"),
+        "least_error": tr("range of least error"),
+        "asymmetric": tr("asymmetric range"),
+        "equalise": tr("equalised channels"),
+        "gates": tr("split gate"),
+        "refit": tr("refitted weights"),
+        "rounding": tr("GPTQ rounding"),
+        "bias_correction": tr("bias correction"),
+        "settings": tr("other calibration settings"),
     }
     return _named(name, known)
+
+
+def cost(dialect: str) -> str:
+    """A model without fixed ranges has no 16-bit form."""
+    return tr("cost (all float is 1)") if dialect in ("dynamic", "float16") else tr("cost (all 16-bit is 1)")
+
+
+def drop(task: str) -> str:
+    known = {"classifier": "top-1", "detector": "mAP", "segmenter": "mIoU"}
+    return tr("drop in {measure}", measure=known[task]) if task in known else tr("drop in accuracy")
+
+
+def score(metric: str) -> str:
+    known = {
+        "auto": "SQNR",
+        "sqnr": "SQNR",
+        "cosine": tr("cosine"),
+        "top1": tr("same top-1"),
+        "detections": tr("F1 against float"),
+        "map": tr("mAP against float"),
+        "mask": tr("IoU against float"),
+    }
+    return known.get(metric) or tr("{metric} score", metric=metric)
+
+
+def true_score(metric: str) -> str:
+    return {"top1": tr("true top-1"), "map": tr("true mAP")}.get(metric) or tr("your score")
 
 
 def metric(name: str) -> str:
@@ -85,18 +118,12 @@ def metric(name: str) -> str:
         "embedding": tr("The score is how close the embeddings are to the float model's. 1 is the best."),
         "mask": tr("The score is how well the mask overlaps the float model's (IoU). 1 is the best."),
     }
-    return known.get(name, tr("The score compares the outputs with the float model's. Higher is better."))
+    return known.get(name, tr("The score compares the outputs with the float model's."))
 
 
 def build_speed(builds: Sequence[schema.Build]) -> str:
-    """The user's own build comes first, and has another level only if no build was left to repeat it."""
+    source = tr("Latency is an estimate from the compiler: no board was timed.")
     levels = [*dict.fromkeys(build.optimize_level for build in builds if build.latency_us and build.optimize_level)]
-    source = tr("Latency is the compiler's estimate for the BPU parts: no board was timed.")
     if len(levels) > 1:
-        level = tr(
-            "The level is {level}, but {yours} for your own build: they do not compare.",
-            level=levels[1],
-            yours=levels[0],
-        )
-        return f"{source} {level}"
+        return f"{source} {tr('Builds at different levels do not compare: {levels}.', levels=', '.join(levels))}"
     return f"{source} {tr('The optimize_level is {level}.', level=levels[0])}" if levels else source

@@ -1,4 +1,4 @@
-"""What float, int8 and the plan make of the worst samples. It is for the page alone: result.json holds no images."""
+"""What float, int8 and the plan make of the worst samples. It is for the report alone."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from PIL import Image
 
 from qbisect import schema
 from qbisect.metrics.views import Viewer
-from qbisect.report.answer import has_plan
+from qbisect.report.ledger import has_own_scores
 from qbisect.search.plan import Plan
 from qbisect_workers.tasks.blobs import unpack
 from qbisect_workers.tasks.looks import Look
@@ -25,27 +25,32 @@ class SampleView:
     image: Image.Image | None
     kind: str  # as in metrics/views.py
     views: Mapping[str, np.ndarray]  # by model; float comes first
+    batch: int = 1  # the views are of its first item, and the scores of all
 
 
 def view_worst_samples(plan: Plan, result: schema.Result) -> list[SampleView]:
+    """With the evaluator and the reference that gave their scores: a plan's own float model has other weights."""
     evaluator, reference = plan.evaluator, plan.toolchain.reference
-    roles: list[schema.Role] = ["int8", "plan"] if has_plan(result) else ["int8"]
+    roles: list[schema.Role] = ["int8", "plan"] if has_own_scores(result) else ["int8"]
     probes = {role: probe for role in roles if (probe := plan.roles[role].artefact.probe)}
     scoring = Scoring(evaluator.subject, evaluator.scorer, reference, None, evaluator.padding, evaluator.samples.stream)
     blobs = {evaluator.samples.names[blob]: blob for blob in evaluator.samples.search}
     names = [worst.sample for worst in result.worst_samples[:SHOWN_SAMPLES]]
-    images = [image_of(unpack(evaluator.catalog.read(blobs[name])), plan.inputs.source.colours) for name in names]
+    feeds = [unpack(evaluator.catalog.read(blobs[name])) for name in names]
+    images = [image_of(each, plan.inputs.source.colours) for each in feeds]
     tasks = [
         Look(scoring, (*probes.values(),), blobs[name], Viewer(evaluator.metric, image.size if image else None))
         for name, image in zip(names, images, strict=True)
     ]
-    return [
-        SampleView(
-            name, image, look["kind"].item(), {model: look[str(at)] for at, model in enumerate(["float", *probes])}
-        )
-        for name, image, look in zip(names, images, evaluator.executor.perform(tasks, 1 + len(probes)), strict=True)
-        if look
-    ]
+    views = []
+    for name, each, image, look in zip(
+        names, feeds, images, evaluator.executor.perform(tasks, 1 + len(probes)), strict=True
+    ):
+        if look:
+            seen = {model: look[str(at)] for at, model in enumerate(["float", *probes])}
+            batch = next((len(array) for array in each.values() if array.ndim == 4), 1)
+            views.append(SampleView(name, image, look["kind"].item(), seen, batch))
+    return views
 
 
 def image_of(feeds: Mapping[str, np.ndarray], colours: str) -> Image.Image | None:

@@ -121,7 +121,7 @@ def test_a_model_with_no_layer_for_a_plan_is_told_so_and_ships_float(tmp_path, c
     quants = make_twins(tmp_path, net.model(net("Conv", "x", net.random.normal(size=(8, 1, 3, 3)), group=8)))
     result = run(quants, tmp_path / "out", goal=90)
     assert "This model has no layer that a plan could make faster" in result["summary"]
-    assert answer(Result.model_validate(result), Path("out")).file == ("out/mixed.onnx", "The float model.")
+    assert answer(Result.model_validate(result), Path("out")).about_files == "The float model."
 
 
 @pytest.mark.parametrize(("given", "verdict"), [(0.8, "healthy"), (1.0, "out_of_reach")])
