@@ -22,7 +22,7 @@ def jobs(hb_mapper: str, rknn: str) -> dict[str, dict[str, Any]]:
     x5 = {"hb_config": "model.yaml", "toolchain": hb_mapper}
     from_float = {"float_model": "tiny.onnx", "samples": "cal_x", "remedies": "int16"}
     return {
-        "x5_int16": x5 | {"remedies": "int16", "max_latency": "1.5x"},
+        "x5_int16": x5 | {"remedies": "int16,weights", "max_latency": "3x", "max_drop": "5%"},
         "x5_no_int16": x5 | {"remedies": "equalise,least_error,rounding"},
         "rknn": from_float | {"target": "rknn", "toolchain": rknn},
         "qnn": from_float | {"target": "qnn"},
@@ -35,7 +35,7 @@ def main(hb_mapper: str, rknn: str, *names: str) -> None:
         if names and name not in names:
             continue
         with TemporaryDirectory() as folder, chdir(shutil.copytree(FIXTURES / "uneven", Path(folder) / "uneven")):
-            result = qbisect.run(**options, builds=4, workers=1, output="out")
+            result = qbisect.run(**options, builds=6, workers=1, output="out")
             text = json.dumps(result, separators=(",", ":")).replace(folder, "")
         (FIXTURES / f"reports/{name}.json").write_text(f"{text}\n")
         print(name, result["summary"])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jobs import run_inline
-from models import Net, chain, make_twins, residual
+from models import Net, chain, make_twins
 from pages import A4, CUT_OFF, LAPTOP, PHONE, column, tab_reaches_everything
 from places import FIXTURES
 from qbisect.backends import BACKENDS
@@ -60,18 +60,18 @@ def classifier(folder):
     feeds = [{"x": np.float32(net.random.uniform(-1, 1, (1, 3, 1, 1)) * np.ones((16, 16)))} for _ in range(48)]
     twins = make_twins(folder, net.model(net("Gemm", x, weights, name="head")), feeds)
     twins.coarsen_weights("body", 60)
-    return twins.options(metric="top1", remedies="refit,rounding,bias_correction")
+    return twins.options(metric="top1", remedies="equalise,least_error,refit,rounding")
 
 
 def options_of(name, folder):
     if name == "classifier":
         return classifier(folder)
-    twins = make_twins(folder, chain(2) if name == "healthy" else residual() if name == "fixed" else chain(5))
+    twins = make_twins(folder, chain(2 if name == "healthy" else 5))
     if name == "not_quantization":
         np.save(folder / "wrong.npy", np.stack([255 * feed["x"] for feed in twins.feeds]))
         return twins.options(samples=folder / "wrong.npy")
     if name != "healthy":
-        twins.rescale("head_out" if name == "fixed" else "layer_3_out", 20)
+        twins.rescale("layer_3_out", 20)
     return twins.options(**JOBS.get(name, {}))
 
 

@@ -100,14 +100,14 @@ def _to_ship(result: schema.Result, folder: Path, files: list[str]) -> list[Step
 def _to_go_on(result: schema.Result, folder: Path, has_others: bool) -> list[Step]:
     steps = _advice(result)
     if ledger.is_float(result):
-        return [Step(tr("Ship the float model, or run again with a larger --max-drop.")), *steps]
+        steps.insert(0, Step(tr("Ship the float model.")))
     if has_others and any(each.option for each in result.alternatives):
         steps.append(Step(tr("If you can accept one of the plans below, run again with its options.")))
-    if not steps:
-        steps.append(Step(tr("See the layers that cause the error. The report says what to try for each.")))
-    if ledger.has_plan(result):
-        steps += [*_building(result, folder), *map(Step, result.actions)]
-    return steps
+    steps = steps or [Step(tr("See the layers that cause the error, below, for what to try."))]
+    if not ledger.has_own_scores(result):
+        return steps
+    using = [*_building(result, folder), *map(Step, result.actions)]
+    return [*using, *steps] if can_ship(result) == "not_yet" and not result.verified else [*steps, *using]
 
 
 def _advice(result: schema.Result) -> list[Step]:

@@ -145,7 +145,10 @@ def _details(result: schema.Result, folder: Path) -> Iterator[Text | Table]:
             yield plain(f"- {terms.remedy(change.remedy)}: {_nodes(change.nodes)}".removesuffix(": "))
     if worst := ledger.repeats(result.culprits)[:SHOWN_CULPRITS]:
         yield plain(f"\n{tr('Layers that cause the error')}", "bold")
-        yield from (plain(f"- {_repeat(repeat)}") for repeat in worst)
+        for repeat in worst:
+            yield plain(f"- {_repeat(repeat)}")
+            if result.verdict == "out_of_reach" and not repeat.culprits[0].in_plan:
+                yield plain(f"  {repeat.culprits[0].remedy}", "dim")
     yield Text()
     yield from (plain(f"{tr('Note:')} {note}", "dim") for note in result.notes)
     if result.lang != "en":
