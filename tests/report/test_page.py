@@ -131,8 +131,8 @@ def test_the_chosen_build_comes_first_and_only_builds_of_its_level_are_drawn(sho
 def test_layers_sort_by_value_with_the_unprobed_last(show):
     rows = [("n10", 9.0, None, None), ("n2", -3.0, 2e-7, 0), ("n1", 100.0, 0.5, 0), ("n3", 9.01, None, 0.02)]
     layers = [layer(node, local_db=db, share=share, window_share=most) for node, db, share, most in rows]
-    page = show(values(layers=layers, culprits=[], overrides=[]))
-    assert column(page, 3) == ["\N{EN DASH}", "<0.1%", "50.0%", "≤ 2.0%"]
+    page = show(values(layers=layers, culprits=[], overrides=[], bisection={}))
+    assert column(page, 3) == ["\N{EN DASH}", "<0.01%", "50.0%", "≤ 2.0%"]
     for title, order in [
         ("local SQNR", "n2 n10 n3 n1"),
         ("local SQNR", "n1 n3 n10 n2"),

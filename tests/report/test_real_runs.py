@@ -17,6 +17,7 @@ from qbisect.backends import BACKENDS
 from qbisect.backends.ort import Ort
 from qbisect.backends.protocols import Artefact
 from qbisect.backends.qdq import OnnxRuntime
+from qbisect.backends.simulation import Simulation
 from qbisect.job.output_folder import read_result
 from qbisect.report import render_report, terminal
 from qbisect.schema import Result
@@ -51,6 +52,15 @@ class FailingCompiler(OnnxRuntime):
         return Artefact.failed("\x1b[31mout of registers\x1b[0m") if recipe.bits else super().build(quant, recipe)
 
 
+class Simulating(Ort):
+    """As for a board, the float model is the graph that qbisect read, and a plan has another such graph."""
+
+    name, as_written = "simulating", True
+
+    def toolchain(self, evaluator, pair):
+        return Simulation(evaluator)
+
+
 def classifier(folder):
     """Many of its answers are near ties, which any other float model would give differently."""
     net = Net(x=[1, 3, 16, 16])
@@ -60,7 +70,7 @@ def classifier(folder):
     feeds = [{"x": np.float32(net.random.uniform(-1, 1, (1, 3, 1, 1)) * np.ones((16, 16)))} for _ in range(48)]
     twins = make_twins(folder, net.model(net("Gemm", x, weights, name="head")), feeds)
     twins.coarsen_weights("body", 60)
-    return twins.options(metric="top1", remedies="equalise,least_error,refit,rounding")
+    return twins.options(target="simulating", metric="top1", remedies="equalise,least_error,refit,rounding")
 
 
 def options_of(name, folder):
@@ -93,7 +103,8 @@ def runs(tmp_path_factory):
         return Run(folder / "out", read_result(folder / "out"))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(BACKENDS, Failing.name, Failing())
+        for backend in (Failing(), Simulating()):
+            patch.setitem(BACKENDS, backend.name, backend)
         yield run
 
 
