@@ -125,6 +125,7 @@ class Rknn(Backend):
         wide = {op.output for op in self._regions(quant).ops(q for q in quant.quantizers if q.tensor_id in recipe.bits)}
         owners, ops = self.matching.owners, self.matching.ops
         ranges = {name: grids[own].bounds for name in owners if (own := tensor_id_of(owners[name])) in grids}
+        ranges |= {} if quant.applied.is_remade else self.matching.others  # new weights may scale those
         return ranges, [name for name, op in ops.items() if tensor_id_of(op) in wide]
 
     @cached_property
@@ -221,7 +222,9 @@ class Toolkit(Toolchain):
     def _build(self, quant: QuantModel, recipe: Recipe, is_quick: bool) -> Artefact:
         content = self._backend.models(quant, recipe).get(FITTED) or users_file(self._job, self._pair.float_model)
         assert content
-        probe = self._builder.probe(content, *self._backend.edits(quant, recipe), quick=is_quick)
+        ranges, wide = self._backend.edits(quant, recipe)
+        has_all_ranges = bool(ranges) and ranges.keys() >= self._backend.matching.others.keys()
+        probe = self._builder.probe(content, ranges, wide, calibrates=not (is_quick or has_all_ranges))
         report, error = self._builder.build(probe)
         return Artefact.failed(error) if error else Built(probe, report=report)
 

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from qbisect.model.pair import input_specs, output_names
 from qbisect.model.recipe import Span
 from qbisect_workers.rknn import handlers
 from qbisect_workers.rknn.simulator import OnRknn
+from qbisect_workers.runtimes.cache import cached_property
 from qbisect_workers.runtimes.sessions import Arrays
 from qbisect_workers.tasks.blobs import Catalog
 
@@ -56,10 +56,15 @@ class Report:
     def nodes(self) -> list[Node]:
         return [Node(*each) for each in json.loads(self.text("nodes"))]
 
-    @property
+    @cached_property
     def found(self) -> dict[str, dict[str, Any]]:
         """By activation: the type and the range that the toolkit chose, and the range that it saw."""
         return json.loads(self.text("found"))
+
+    @property
+    def ranges(self) -> dict[str, Span]:
+        """Of the activations in int8."""
+        return {name: (min(e["min"]), max(e["max"])) for name, e in self.found.items() if e["dtype"] == "int8"}
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -88,9 +93,9 @@ class Builder:
     samples: Sequence[str]
 
     def probe(
-        self, model: bytes, ranges: Mapping[str, Span] | None = None, wide: Sequence[str] = (), quick: bool = False
+        self, model: bytes, ranges: Mapping[str, Span] | None = None, wide: Sequence[str] = (), calibrates: bool = True
     ) -> OnRknn:
-        """`wide` names layers by their outputs. A `quick` build is only good for its cycles."""
+        """`wide` names layers by their outputs. Calibration takes most of the time, and needs one sample at least."""
         chip, outputs = chip_of(self.job), output_names(self.shaped)
         settings = {
             "chip": chip,
@@ -100,7 +105,9 @@ class Builder:
             "ranges": ranges or {},
             "layers": dict.fromkeys(wide, CHIPS[chip]),
         }
-        samples = ((f"{handlers.SAMPLES}/{at:03}", key) for at, key in enumerate(self.samples[: 1 if quick else None]))
+        samples = (
+            (f"{handlers.SAMPLES}/{at:03}", key) for at, key in enumerate(self.samples[: None if calibrates else 1])
+        )
         files = ((handlers.MODEL, self.catalog.add(model)), *samples)
         return OnRknn(files, json.dumps(settings, sort_keys=True), tuple(outputs))
 

@@ -22,7 +22,8 @@ class Matching(BaseModel, frozen=True):
 
     samples: tuple[str, ...]  # of its calibration
     owners: dict[str, str]  # for a tensor of the toolkit's, the user's tensor whose range it has
-    ops: dict[str, str]  # and the user's tensor that its layer computes, or helps to
+    others: dict[str, Span]  # the ranges of those that the user's graph lacks
+    ops: dict[str, str]  # for a tensor of the toolkit's, the user's tensor that its layer computes, or helps to
     costs: dict[str, float]  # by the user's tensor: the cycles that its layers take more when they are wide
     refused: frozenset[str]  # those whose layers would go to the CPU
     cycles_a_kib: float
@@ -37,18 +38,16 @@ class Matching(BaseModel, frozen=True):
 
 def find_owners(first: Report, extremes: Mapping[str, Span]) -> dict[str, str]:
     """By their lowest and highest values, as names change. Among several, the most alike name wins."""
-    found, owners = first.found, {}
-    for name, entry in found.items():
-        low, high = min(entry["ori_min"]), max(entry["ori_max"])
+    ranges, owners = first.ranges, {}
+    for name in ranges:
+        low, high = min(first.found[name]["ori_min"]), max(first.found[name]["ori_max"])
         near = SAME * (high - low)
         alike = [own for own, span in extremes.items() if abs(span[0] - low) + abs(span[1] - high) <= near]
-        if alike and entry["dtype"] == "int8" and math.isfinite(near):
+        if alike and math.isfinite(near):
             owners[name] = max(alike, key=lambda own: SequenceMatcher(None, own, name).ratio())
     for node in reversed(first.nodes):  # a layer and its Relu have one range
-        if node.op in CLAMPS and node.outputs[0] in owners and node.inputs[0] in found:
-            before, after = (found[name] for name in (node.inputs[0], node.outputs[0]))
-            if (before["min"], before["max"]) == (after["min"], after["max"]):
-                owners[node.inputs[0]] = owners[node.outputs[0]]
+        if node.op in CLAMPS and node.outputs[0] in owners and ranges.get(node.inputs[0]) == ranges[node.outputs[0]]:
+            owners[node.inputs[0]] = owners[node.outputs[0]]
     return owners
 
 

@@ -19,10 +19,10 @@ def tensor_id_of(tensor: str) -> str:
 
 
 def qdq_model(float_model: onnx.ModelProto, first: Report, owners: Mapping[str, str]) -> onnx.ModelProto:
-    model, found = copy_of(float_model), first.found
+    model, found, ranges = copy_of(float_model), first.found, first.ranges
     topology, writer, outputs = Topology(model.graph), Writer(model), {value.name for value in model.graph.output}
     # Where several of its tensors hold the same values, the coarsest counts.
-    grids = ((own, INT8.spanning(min(found[name]["min"]), max(found[name]["max"]))) for name, own in owners.items())
+    grids = ((own, INT8.spanning(*ranges[name])) for name, own in owners.items())
     qparams = dict(sorted(grids, key=lambda pair: pair[1].step))
     # The toolkit folds other constants into a layer's weights or bias.
     with_constants = {

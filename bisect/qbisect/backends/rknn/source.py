@@ -29,7 +29,7 @@ from qbisect_workers.tasks.blobs import Catalog, pack
 from qbisect_workers.tasks.surveys import Extremes
 from qbisect_workers.tasks.worker import Subject
 
-MOST_CALIBRATED = 32  # every build calibrates again. Rockchip advises 20 to 200, and plans set ranges of their own.
+MOST_CALIBRATED = 32  # a build may calibrate again. Rockchip advises 20 to 200, and plans set ranges of their own.
 HOW_TO_INSTALL = (
     "Install rknn-toolkit2 in a Python environment of its own, and give that with --toolchain DIR. "
     "docs/rknn.md has the commands."
@@ -61,12 +61,13 @@ class RknnSource(Source):
             raise InputError(f"{job.float_model}: rknn-toolkit2 cannot build it: {error}\nCorrect that in the export.")
         owners = find_owners(first, _extremes(builder))
         ops = find_ops(first.nodes, owners)
-        wide, error = builder.build(builder.probe(content, wide=list(ops), quick=True))
+        wide, error = builder.build(builder.probe(content, wide=list(ops), calibrates=False))
         narrow, more = cycles_by_op(first, ops), {} if error else cycles_by_op(wide, ops)
         quantized = qdq_model(model, first, owners)
         Matching(
             samples=tuple(builder.samples),
             owners=owners,
+            others={name: span for name, span in first.ranges.items() if name not in owners},
             ops=ops,
             costs={op: more.get(op, 2 * cycles) - cycles for op, cycles in narrow.items()},
             refused=frozenset(() if error else on_cpu(wide, ops) - on_cpu(first, ops)),
