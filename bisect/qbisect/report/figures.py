@@ -57,6 +57,8 @@ def alternatives(result: schema.Result) -> Table | None:
     plans = [each for each in result.alternatives if each.model != "plan" or ledger.has_own_scores(result)]
     if len(plans) < 2:
         return None
+    if all(each.latency_us for each in plans):
+        plans.sort(key=lambda each: each.latency_us or 0)
     columns = {terms.drop(result.metric.task): [percent(each.drop) for each in plans]}
     if any(each.latency_us for each in plans):
         columns[tr("latency")] = [milliseconds(each.latency_us) for each in plans]
