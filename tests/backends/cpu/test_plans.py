@@ -75,15 +75,20 @@ def in_float(result):
 
 def test_a_limit_gives_the_most_accurate_plan_within_it(quants, tmp_path, clock):
     clock(0.6)
-    results = [run(quants, tmp_path, max_latency=limit, goal=90) for limit in ("0.66x", "0.86x")]
+    results = [run(quants, tmp_path, max_latency=limit, goal=90) for limit in ("0.69x", "0.86x")]
     assert in_float(results[0]) == ["layer_5"]
-    assert [any("so close to" in note for note in result["notes"]) for result in results] == [True, False]
     assert [times(result)["plan"] for result in results] == pytest.approx([0.65, 0.8], abs=0.051)
     assert held_out(results[1], "plan") > held_out(results[0], "plan") > 28
     assert shipped_db(quants, tmp_path) == pytest.approx(held_out(results[1], "plan"), abs=0.01)
     assert json.loads((tmp_path / "cpu_plan.json").read_text())["layer_5"] == ["float"]
     with pytest.raises(InputError, match="Run again for that target"):
         emit(tmp_path, "ort")
+
+
+@pytest.mark.parametrize(("limit", "verdict"), [("0.66x", "out_of_reach"), ("0.69x", "fixed")])
+def test_a_plan_within_the_clocks_noise_of_the_limit_is_no_fix(quants, tmp_path, clock, limit, verdict):
+    clock(0.6)
+    assert run(quants, tmp_path, max_latency=limit, goal=25)["verdict"] == verdict
 
 
 def test_a_goal_gives_the_fastest_plan_that_meets_it(quants, tmp_path, clock):

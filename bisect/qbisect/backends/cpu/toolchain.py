@@ -55,7 +55,8 @@ class Timed(OnnxRuntime):
     def given(self) -> Artefact:
         (ratio,) = self._of_given.ratios
         slow = tr("it takes {ratio} times the float model's time", ratio=f"{ratio:.2f}")
-        speed = Speed(ratio * self._of_given.float_us)
+        float_us = self._of_given.float_us
+        speed = Speed(ratio * float_us, margin_us=NOISE * float_us if self._asked <= FASTER else 0)
         return replace(self._given, speed=speed, price=ratio, objection=slow if ratio > FASTER else None)
 
     def build(self, quant: QuantModel, recipe: Recipe) -> Artefact:
@@ -98,14 +99,14 @@ class Timed(OnnxRuntime):
             return Delivery({MIXED: self._pair.given.SerializeToString()}, (MIXED,), speed=times)
         builder, fits = self._builder, self._builder.fits(artefact.choices)
         model = builder.source.shipped(fits) if fits else load_as_given(self._pair.float_path).SerializeToString()
-        close = tr("The plan's time is so close to --max-latency that another measurement may be over it.")
-        notes = (close,) if fits and 0 <= self._asked - artefact.price < NOISE else ()
         description = described(builder, artefact.choices, fits)
-        return Delivery({MIXED: model}, (MIXED,), notes=notes, speed=times, description=description)
+        return Delivery({MIXED: model}, (MIXED,), speed=times, description=description)
 
     def _remade(self, index: int) -> Remade:
         ratio, float_us, choices = self._watch.ratio(index), self._of_given.float_us, self._builder.plans[index]
-        speed = Speed(ratio * float_us, margin_us=(self._allowed - self._watch.line(index)) * float_us)
+        # The user's own limit must hold when they measure again.
+        margin = max(self._allowed - self._watch.line(index), NOISE if self._asked <= FASTER else 0)
+        speed = Speed(ratio * float_us, margin_us=margin * float_us)
         return Remade(self._builder.probe(choices, self._is_quick), speed, ratio, choices=choices)
 
     def _float(self, reason: str) -> Artefact:
