@@ -9,6 +9,7 @@ from qbisect.backends.protocols import Artefact, Backend, Delivery, Int16Option,
 from qbisect.backends.regions import Op, Regions
 from qbisect.backends.rknn.builds import CHIPS, EFFORT, Builder, Report, chip_of, normalization
 from qbisect.backends.rknn.matching import Matching, on_cpu
+from qbisect.backends.rknn.remedies import FLOAT16, INSTEAD, in_float16
 from qbisect.backends.rknn.simulated import tensor_id_of
 from qbisect.backends.rknn.source import RknnSource, users_file
 from qbisect.backends.simulation import Simulation
@@ -22,7 +23,8 @@ from qbisect.model.graphs import with_shapes
 from qbisect.model.onnx_files import load_model
 from qbisect.model.pair import Pair, output_names, showing
 from qbisect.model.quant_model import Quantizer, QuantModel
-from qbisect.model.recipe import WIDE, Format, Recipe, Span
+from qbisect.model.recipe import Recipe, Span
+from qbisect.remedies.protocol import Remedy
 from qbisect.wording import tr
 from qbisect_workers.rknn.simulator import RknnToolchain
 from qbisect_workers.runtimes.cache import cached_property
@@ -39,13 +41,18 @@ class Rknn(Backend):
 
     name, file, outputs = "rknn", "rknn.quantization.cfg", (MODEL, FITTED)
     sets_ranges = has_latency = has_chips = stands_alone = prefers_new_weights = True
-    wide: str = "float16"
+    wide: str = FLOAT16
     job: Job | None = None
     pair: Pair | None = None
 
     @property
     def words(self) -> Mapping[str, str]:
-        return {**super().words, "float16": tr("The plan runs the layers on both its sides in float16.")}
+        return {**super().words, FLOAT16: tr("The plan runs the layers on both its sides in float16.")}
+
+    @property
+    def remedies(self) -> tuple[Remedy, ...]:
+        instead = INSTEAD if self.wide == FLOAT16 else {}
+        return tuple(instead.get(type(remedy), remedy) for remedy in super().remedies)
 
     def source(self, job: Job) -> Source | None:
         return RknnSource(job) if job.target == self.name else None
@@ -68,6 +75,10 @@ class Rknn(Backend):
     def full_cost(self, quant: QuantModel) -> float:
         return self._regions(quant).full_cost
 
+    def all_int16(self, quant: QuantModel) -> Recipe:
+        recipe = super().all_int16(quant)
+        return in_float16(recipe.tensor_ids) if self.wide == FLOAT16 else recipe
+
     def refusal(self, quant: QuantModel, quantizer: Quantizer) -> str | None:
         if self._refused.isdisjoint(op.output for op in self._regions(quant).ops([quantizer])):
             return None
@@ -76,7 +87,7 @@ class Rknn(Backend):
     def kept_in_float(self, quant: QuantModel, nodes: Collection[str]) -> Recipe | None:
         ops = (op for op in self._regions(quant).ops(quant.quantizers) if any(each.name in nodes for each in op.nodes))
         names = (name for op in ops for name in op.tensor_ids | op.weights)
-        return Recipe.of(Format(name, self.wide, WIDE) for name in names) if self.wide == "float16" else None
+        return in_float16(names) if self.wide == FLOAT16 else None
 
     def takes_new_weights(self, quant: QuantModel) -> bool:
         return True
@@ -121,7 +132,7 @@ class Rknn(Backend):
         """In the toolkit's names: the ranges, and the outputs of the wide layers."""
         if not (recipe or quant.applied):
             return {}, []
-        grids = {q.tensor_id: grid for q in quant.quantizers if (grid := quant.qparams(q, recipe))}
+        grids = {q.tensor_id: quant.qparams(q, recipe) or q.qparams for q in quant.quantizers}
         wide = {op.output for op in self._regions(quant).ops(q for q in quant.quantizers if q.tensor_id in recipe.bits)}
         owners, ops = self.matching.owners, self.matching.ops
         ranges = {name: grids[own].bounds for name in owners if (own := tensor_id_of(owners[name])) in grids}
