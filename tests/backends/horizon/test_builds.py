@@ -146,6 +146,11 @@ def test_the_x3_gets_run_on_cpu_and_is_told_the_cost(build):
     assert any("many times slower" in note for note in result["notes"])
 
 
+def test_under_a_limit_on_latency_the_x3_moves_nothing_to_the_cpu(build):
+    inputs = open_inputs(make_job({"hb_config": build("uneven_x3") / "model.yaml", "max_latency": "2x"}))
+    assert inputs.backend.int16_options(inputs.pair.quant) == []
+
+
 def test_hb_compile_gets_a_quant_config(build):
     folder = build("uneven")
     run_on(folder)

@@ -1,5 +1,6 @@
 """Each rewrite, for each activation function and in both widths: as written, and on the real compiler."""
 
+import subprocess
 from collections import Counter
 from contextlib import closing, contextmanager
 
@@ -10,6 +11,7 @@ import pytest
 import camera_nets
 from jobs import InlinePool
 from qbisect.backends import toolchains_for
+from qbisect.backends.horizon.integer import output_scales
 from qbisect.backends.horizon.offsets import candidates
 from qbisect.backends.horizon.pinning import pinned_model
 from qbisect.backends.horizon.restructuring import gated_convs
@@ -26,6 +28,8 @@ from qbisect.model.recipe import WIDE, Format, Recipe, Step
 from qbisect.remedies.protocol import Draft
 from qbisect.search.drafts import Drafts
 from qbisect_workers.graph.edits import apply_edits
+from qbisect_workers.horizon.toolchain import Toolchain
+from qbisect_workers.horizon.vendor import VendorProcess, VendorSession
 from qbisect_workers.runtimes.sessions import OrtSession
 from qbisect_workers.tasks.blobs import Catalog, unpack
 
@@ -143,3 +147,20 @@ def test_every_rewrite_compiles_to_what_was_simulated_and_free_ones_add_no_step(
             ours, theirs = (Counter(node.op_type for node in each.integer.graph.node) for each in (built, given))
             assert ours.total() <= theirs.total() and "HzPad" not in ours
             assert built.speed.latency_us <= given.speed.latency_us
+
+
+def test_the_bin_computes_what_the_integer_model_does_with_our_tables_and_padding(toolchain, tmp_path):
+    """On the vendor's simulator of the BPU's instructions."""
+    config = camera_nets.write_project(tmp_path / "project", camera_nets.mobile())
+    with drafting(config, tmp_path, toolchain=toolchain) as drafts:
+        built, sample = drafts.given.toolchain.build(*plan(drafts, "padded")), first_sample(drafts)
+    tools, yuv = Toolchain(str(toolchain)), (sample["images"][0].round().clip(-128, 127) + 128).astype(np.uint8)
+    (tmp_path / "model.bin").write_bytes(built.files["model.bin"])
+    np.append(yuv[0], yuv[1:, ::2, ::2].transpose(1, 2, 0)).tofile(tmp_path / "image.yuv")
+    simulate = "hbdk-sim -f model.hbm -n net_subgraph_0 -i image.yuv --yuv-size 64x64 --yuv-stride 64 -o ."
+    for command in ("hb_extract_hbm model.bin", simulate):
+        subprocess.run(command.split(), cwd=tmp_path, env=tools.environment, check=True)
+    (expected,) = VendorSession(VendorProcess(tools), built.integer, ["images"]).run(sample).values()
+    (scales,) = output_scales(built.integer).values()
+    codes = np.array(np.loadtxt(next(tmp_path.glob("*_elem_int.txt")))).reshape(expected.shape)
+    np.testing.assert_allclose(codes * np.reshape(scales, (-1, 1, 1)), expected, rtol=1e-5)

@@ -147,14 +147,14 @@ class HbMapper(QdqBackend):
         return backend
 
     def int16_options(self, quant: QuantModel) -> list[Int16Option]:
+        if not self.chip.has_int16 and (self.timed or is_pinned(quant)):  # nothing tells the latency on the CPU
+            return []
         options = self.rules(quant).int16_options()
-        if not is_pinned(quant):
-            return options
         if self.reads_integers:
             options = [
                 each for each in options if not any(feeds_an_output(quant, q.tensor_id) for q in each.quantizers)
             ]
-        return options if self.chip.has_int16 else []
+        return options
 
     def refusal(self, quant: QuantModel, quantizer: Quantizer) -> str | None:
         return self.rules(quant).refusal(quantizer)

@@ -242,7 +242,7 @@ class Compiler(Toolchain):
 
     def _moved_to_cpu(self, built: Compiled) -> set[str]:
         """hb_mapper names the nodes that it adds anew in each build, so their number tells."""
-        more = self._chip.has_int16 and len(built.cpu_nodes) > len(self._given.cpu_nodes)
+        more = (self._chip.has_int16 or self._timed) and len(built.cpu_nodes) > len(self._given.cpu_nodes)
         return built.cpu_nodes - self._given.cpu_nodes if more else set()
 
     def _objection(self, built: Compiled) -> str | None:
