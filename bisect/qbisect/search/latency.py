@@ -56,7 +56,8 @@ class Limit:
         """A line through the nearest builds on both sides tells which one to time next."""
         if self.limit_us is None:
             return min((cost / 2 for cost, _ in self._times), default=math.inf)
-        for _ in range(TIMINGS - len(self._times)):
+        left = TIMINGS - len(self._times)
+        while left > 0:
             order = ranking.whole[: len(ranking.worthwhile())]
             costs = np.array([0.0, *accumulate(move.cost for move in order)])
             (fast, fast_ratio), slow = self._bracket()
@@ -66,16 +67,12 @@ class Limit:
                 break
             lengths = [n for n in _steps(costs) if n > known and (not slow or costs[n] < slow[0] * (1 - 1e-9))]
             if lengths:
-                wanted = self._guess(costs[-1])
+                wanted, left = self._guess(costs[-1]), left - 1
                 nearest = sorted(lengths, key=lambda n: abs(costs[n] - wanted))
                 self._time(base, ranking, [order[:length] for length in nearest], order[:known])
-            elif (
-                self._trials.toolchain.simulates
-                and slow
-                and slow[0] <= costs[known + 1] * (1 + 1e-9)
-                and self._most - fast_ratio > SLACK
-            ):
-                ranking.too_slow.append(order[known])  # cheaper moves wait behind it
+            elif self._trials.toolchain.simulates and slow and self._most - fast_ratio > SLACK:
+                between = order[known : max(int(np.searchsorted(costs, slow[0] * (1 - 1e-9))), known + 1)]
+                ranking.too_slow.append(max(between, key=lambda move: move.cost))  # cheaper moves wait behind it
                 self._times = [time for time in self._times if time[0] <= fast]
             else:
                 break
