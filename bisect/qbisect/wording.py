@@ -49,7 +49,8 @@ def translated(message: str) -> str:
     for template in sorted(known, key=len, reverse=True):  # a short one may fit a part of a longer one
         pattern = "(.*?)".join(map(re.escape, PLACEHOLDER.split(template)))
         for found in re.finditer(pattern, message, re.DOTALL):
-            message = message.replace(found[0], known[template].format(*found.groups()))
+            values = [value for _, value in sorted(zip(PLACEHOLDER.findall(template), found.groups(), strict=True))]
+            message = message.replace(found[0], known[template].format(*values))
     return message
 
 

@@ -1,57 +1,64 @@
-"""The catalogue of translations against the sentences in the source."""
+"""The catalogue of translations against the sentences and the errors in the source."""
 
-import ast
 import json
 from string import Formatter
 
 import pytest
-from jinja2 import Environment, nodes
 
 from jobs import run_inline
+from messages import all_texts, error_templates, sentences
 from models import chain, make_twins
-from places import ROOT
-from qbisect.wording import catalogue, speaking, tr
+from qbisect.errors import InputError
+from qbisect.wording import PLACEHOLDER, catalogue, speaking, tr, translated
 
-PACKAGE = ROOT / "bisect/qbisect"
-
-
-def calls(tree):
-    return [node for node in ast.walk(tree) if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "tr"]
-
-
-@pytest.fixture(scope="module")
-def sentences():
-    found = []
-    for path in sorted(PACKAGE.rglob("*.py")):
-        tree = ast.parse(path.read_text("utf-8"))
-        functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda))
-        deferred = {call for function in functions for call in calls(function)}
-        for call in calls(tree):
-            assert isinstance(call.args[0], ast.Constant), f"{path}:{call.lineno}: give tr() a literal"
-            assert call in deferred, f"{path}:{call.lineno}: at import, tr() does not know the job's language yet"
-            found.append(call.args[0].value)
-    for path in sorted(PACKAGE.rglob("*.html")):
-        used = Environment().parse(path.read_text("utf-8")).find_all(nodes.Call)
-        found += [call.args[0].value for call in used if getattr(call.node, "name", "") == "tr"]
-    return list(dict.fromkeys(found))
+NEEDED = {"sentences": sentences, "errors": error_templates}
+ALLOWED = {"sentences": sentences, "errors": all_texts}  # a part of a message may be written anywhere
 
 
 def placeholders(sentence):
     return {(name, form, conversion) for _, name, form, conversion in Formatter().parse(sentence) if name is not None}
 
 
-def test_no_sentence_is_missing(sentences):
-    if missing := [f'{json.dumps(s, ensure_ascii=False)} = ""' for s in sentences if not catalogue("zh").get(s)]:
-        pytest.fail("\n".join(["Translate these in bisect/qbisect/wording_zh.toml:", *missing]), pytrace=False)
+@pytest.mark.parametrize("table", NEEDED)
+def test_nothing_is_missing(table):
+    if missing := [
+        f'{json.dumps(s, ensure_ascii=False)} = ""' for s in NEEDED[table]() if not catalogue("zh", table).get(s)
+    ]:
+        pytest.fail(
+            "\n".join([f"Translate these in bisect/qbisect/wording_zh.toml, [{table}]:", *missing]), pytrace=False
+        )
 
 
-def test_no_entry_is_stale(sentences):
-    if stale := [sentence for sentence in catalogue("zh") if sentence not in sentences]:
+@pytest.mark.parametrize("table", NEEDED)
+def test_no_entry_is_stale(table):
+    if stale := [key for key in catalogue("zh", table) if key not in ALLOWED[table]()]:
         pytest.fail("\n".join(["Remove these from bisect/qbisect/wording_zh.toml:", *stale]), pytrace=False)
 
 
-def test_a_translation_has_the_placeholders_of_its_sentence():
-    assert [key for key, chinese in catalogue("zh").items() if placeholders(key) != placeholders(chinese)] == []
+@pytest.mark.parametrize("table", NEEDED)
+def test_a_translation_has_the_placeholders_of_its_english(table):
+    assert [key for key, chinese in catalogue("zh", table).items() if placeholders(key) != placeholders(chinese)] == []
+
+
+def test_each_error_is_found_by_its_own_template_and_keeps_its_values():
+    values = [f"a.b/{{{index}}} \\1.onnx" for index in range(9)]
+    with speaking("zh"):
+        for template, chinese in catalogue("zh", "errors").items():
+            message = PLACEHOLDER.sub(lambda found: values[int(found[0][1:-1])], template)
+            assert translated(f"my file: {message}") == f"my file: {chinese.format(*values)}"
+
+
+@pytest.mark.parametrize(
+    ("options", "start"),
+    [
+        ({"target": "npu"}, "--target npu"),
+        ({"goal": 1, "recover": 0.5}, "--"),
+        ({"max_drop": "200%"}, "--max-drop"),
+    ],
+)
+def test_a_job_in_chinese_is_refused_in_chinese(tmp_path, options, start):
+    with pytest.raises(InputError, match=f"^{start}.*请"):
+        run_inline(**make_twins(tmp_path, chain(1)).options(lang="zh", **options))
 
 
 def test_a_sentence_without_an_entry_stays_english_and_the_language_ends_with_its_job():

@@ -13,6 +13,7 @@ from qbisect.cluster.parcel import make_parcel
 from qbisect.cluster.submission import LABEL, news_of, receive, send, state_of
 from qbisect.job.options import Job, make_job
 from qbisect.report import terminal
+from qbisect.wording import speaking, tr
 
 DEFAULT_OUTPUT = Job.model_fields["output"].default
 JobId = Annotated[str, typer.Argument(metavar="ID", help="What `submit` printed.")]
@@ -31,11 +32,12 @@ def submit(config: Path | None, **options: Any) -> None:
     Takes the options of `run`. Here --address is the URL of the cluster's dashboard, such as http://HOST:8265.
     """
     job = make_job(options, config)
-    client = Client(job.address)
-    parcel = make_parcel(job)
-    for path in parcel.remote:
-        terminal.say(f"Note: {path} is not on this machine, so it is taken as a path on the cluster.", error=True)
-    job_id = send(client, parcel)
+    with speaking(job.lang):
+        client, parcel = Client(job.address), make_parcel(job)
+        for path in parcel.remote:
+            note = tr("Note: {path} is not on this machine, so it is taken as a path on the cluster.", path=path)
+            terminal.say(note, error=True)
+        job_id = send(client, parcel)
     print(job_id, flush=True)
     command = ["qbisect", "fetch", job_id, "--address", client.address, "-o", str(job.output), "--wait"]
     terminal.say(f"Next: {shlex.join(command)}", error=True)

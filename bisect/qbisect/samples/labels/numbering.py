@@ -38,5 +38,5 @@ def check_number(where: object, number: float, count: int | None) -> int:
 def unknown_order(source: Path, found: int, count: int | None) -> InputError:
     return InputError(
         f"{source}: it has {found} classes and the model has {count}, so their order is not known. "
-        f"Put a file {NAMES_FILE} {'in' if source.is_dir() else 'beside'} it, with the model's class names, one a line."
+        f"Write the model's class names in {(source if source.is_dir() else source.parent) / NAMES_FILE}, one a line."
     )
