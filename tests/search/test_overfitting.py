@@ -7,7 +7,7 @@ from qbisect.metrics.parts import Part
 from qbisect.metrics.scoring import Scorer
 from qbisect.metrics.signal import Sqnr
 from qbisect.search.objective import ScoreGoal
-from qbisect.search.standings import clear_overfitting
+from qbisect.search.standings import overfitting
 
 
 def rows(*noises):
@@ -15,9 +15,9 @@ def rows(*noises):
     return Scorer(Sqnr(), (Part("y", 0, None, ((0, 1),), 1.0),)).rows(table)
 
 
-def overfitting(*unseen_noises):
+def measured(*unseen_noises):
     """Of a fit that gains 10 dB on the search's samples."""
-    return clear_overfitting(
+    return overfitting(
         ScoreGoal(None, SimpleNamespace(metric=Sqnr())),
         (rows(1, 1), rows(0.1, 0.1)),
         (rows(1, 1, 1, 1), rows(*unseen_noises)),
@@ -25,8 +25,8 @@ def overfitting(*unseen_noises):
 
 
 def test_a_fit_overfits_by_what_all_unseen_samples_lose():
-    assert overfitting(0.2, 0.2, 0.2, 0.2) == pytest.approx(3.01, abs=0.01)
+    assert measured(0.2, 0.2, 0.2, 0.2) == pytest.approx(3.01, abs=0.01)
 
 
-def test_the_same_loss_from_one_unseen_sample_is_mostly_chance():
-    assert overfitting(0.1, 0.1, 0.1, 0.5) < 1.5
+def test_the_same_loss_from_one_unseen_sample_counts_less():
+    assert measured(0.1, 0.1, 0.1, 0.5) < 2.3

@@ -14,6 +14,7 @@ from qbisect.search.drops import BOUND, estimated_drop, in_db
 # The test samples are used once. So a plan aims this many standard errors over its goal, and passes 5 times in 6.
 CAUTION = 1.0
 LEAST_MARGIN_DB = 1.0  # new samples are clipped now and then, which no spread of the known ones shows
+TASK_MARGIN_DB = 3.0  # an estimate of a task's drop can be half of what labels show: see docs/metrics.md
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +74,9 @@ class DropGoal(Objective):
     def margin(self, rows: Rows, best: Rows) -> float:
         """The test judges by the upper bound."""
         drop = estimated_drop(self.evaluator, rows, self.evaluator.samples.search)
+        least = LEAST_MARGIN_DB if self.evaluator.metric.task == "signal" else TASK_MARGIN_DB
         spread = float(in_db(drop.value) - in_db(drop.high))
-        return max(spread * self._fewer + self._chance(spread / BOUND), LEAST_MARGIN_DB)
+        return max(spread * self._fewer + self._chance(spread / BOUND), least)
 
 
 class ScoreGoal(Objective):

@@ -92,9 +92,8 @@ class Search:
         executor.progress.enter(PLANNING)
         if "builds" not in self._inputs.job.model_fields_set and len(self._remedies) > 1:
             trials.toolchain.budget = self._builds  # a number that the user gave is for all rounds together
-        base = start.with_best_choices(
-            trials, start.with_repairs(trials, self._kept, remedies, self.findings), remedies
-        )
+        repaired = start.with_repairs(trials, self._kept, remedies, self.findings)
+        base = start.with_best_choices(trials, repaired, remedies, self.findings)
         self._rounds.append(Round(trials, self.standings, self.limit, base, remedies, self.findings))
         self._rounds[-1].run(is_last)
 

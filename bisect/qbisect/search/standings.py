@@ -114,7 +114,7 @@ class Standings:
             )
             for some in (None, unseen_samples(trials.evaluator.samples))
         ]
-        return clear_overfitting(self.objective, *pairs)
+        return overfitting(self.objective, *pairs)
 
     def _shift_of(self, trial: Trial) -> float:
         """What the test adds to the estimated drop, and what labels or the user's own score clearly correct in it."""
@@ -128,14 +128,14 @@ class Standings:
         return float(in_db(drop)) - self.objective.value(trial.rows)
 
 
-def clear_overfitting(objective: Objective, searched: tuple[Rows, Rows], unseen: tuple[Rows, Rows]) -> float:
+def overfitting(objective: Objective, searched: tuple[Rows, Rows], unseen: tuple[Rows, Rows]) -> float:
     """How much less a fit gains on the samples that it did not see. Each pair is from before it, and after.
 
-    Those are few, so one standard error is taken for chance.
+    Those are few, so half a standard error is taken for chance.
     """
     gain, unseen_gain = (objective.value(after) - objective.value(before) for before, after in (searched, unseen))
     before, after = (objective.values(rows, draws(len(rows))) for rows in unseen)
-    return max(gain - unseen_gain - float((after - before).std()), 0)
+    return max(gain - unseen_gain - float((after - before).std()) / 2, 0)
 
 
 def _is_spoiled(trial: Trial) -> bool:

@@ -6,7 +6,7 @@ from qbisect import schema
 from qbisect.diagnose.findings import Findings
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import WIDE, Format, Recipe, Step
-from qbisect.remedies.protocol import Move, Remedy, Stage, unseen_samples
+from qbisect.remedies.protocol import Draft, Move, Remedy, Stage, unseen_samples
 from qbisect.samples.split import spaced
 from qbisect.search.trials import Moves, Trials
 
@@ -35,22 +35,30 @@ def with_first_choices(recipe: Recipe, remedies: Sequence[Remedy]) -> Recipe:
     return recipe
 
 
-def with_best_choices(trials: Trials, recipe: Recipe, remedies: Sequence[Remedy]) -> Recipe:
+def with_best_choices(trials: Trials, recipe: Recipe, remedies: Sequence[Remedy], findings: Findings) -> Recipe:
     """One remedy after the other tries its choices, side by side. A fit is judged on samples that it did not see."""
     evaluator, recipe = trials.evaluator, with_first_choices(recipe, remedies)
-    unseen = unseen_samples(evaluator.samples)
+    unseen, lifted = unseen_samples(evaluator.samples), _shared_scales_raised(trials.drafts.given, findings)
     for remedy in remedies:
         if len(variants := _variants(recipe, remedy)) < 2:
             continue
+        tried = [Recipe.union([variant, lifted]) for variant in variants]
         if remedy.stage == Stage.FIT:
-            measured = evaluator.executor.map(lambda each: trials.simulated(each, unseen), variants)
+            measured = evaluator.executor.map(lambda each: trials.simulated(each, unseen), tried)
         else:
             measured = trials.estimated(
-                variants, unseen if len(unseen) >= COMPARED else spaced(evaluator.samples.search, COMPARED)
+                tried, unseen if len(unseen) >= COMPARED else spaced(evaluator.samples.search, COMPARED)
             )
         losses = [evaluator.metric.loss(rows).sum() for rows in measured]
         recipe = min(reversed(variants), key=dict(zip(variants, losses, strict=True)).__getitem__)  # a tie changes less
     return recipe
+
+
+def _shared_scales_raised(draft: Draft, findings: Findings) -> Recipe:
+    """No free choice cures a shared scale, and all score alike beside one that ruins the model."""
+    blamed = {culprit.tensor_id for culprit in findings.culprits if culprit.cause == "shared_scale"}
+    options = (o for o in draft.backend.int16_options(draft.quant) if any(q.tensor_id in blamed for q in o.quantizers))
+    return Recipe.of(Format(q.tensor_id, draft.backend.wide, WIDE) for option in options for q in option.quantizers)
 
 
 def _variants(recipe: Recipe, remedy: Remedy) -> list[Recipe]:
