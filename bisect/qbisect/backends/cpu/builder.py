@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
 
 import numpy as np
@@ -48,7 +48,9 @@ class Builder:
     def plans(self) -> list[Choices]:
         fastest = [each[0] for each in self._choices if each[0].scheme]
         probes = [Int8Alone(self._subject, choice.layer, self._blob(choice)) for choice in fastest]
-        rows = self.evaluator.rows(probes, spaced(self.evaluator.samples.search, PROBED), self.reference)
+        # To rank the layers, a decoder's sequence runs in one piece: each piece would read all the weights again.
+        evaluator = self.evaluator.with_samples(replace(self.evaluator.samples, decoder=None))
+        rows = evaluator.rows(probes, spaced(self.evaluator.samples.search, PROBED), self.reference)
         losses = (float(self.evaluator.metric.loss(each).sum()) for each in rows)
         return ranked_plans(self._choices, {choice.layer: loss for choice, loss in zip(fastest, losses, strict=True)})
 
