@@ -81,7 +81,7 @@ def test_boxes_masks_classes_and_values_are_side_by_side(show):
     show(values(), views=sample_views("mask", [[0, 1], [1, 1]], [[0, 1], [0, 1]]))
     assert texts.all_text_contents() == ["", "Pixels that differ: 25.0%", "Pixels that differ: 0.0%"]
     show(values(), views=sample_views("classes", [[3, 0.9], [5, 0.1]], [[5, 0.6], [3, 0.4]]))
-    assert page.locator("li:has(mark)").all_text_contents() == ["class 3: 0.9", "class 3: 0.4", "class 3: 0.9"]
+    assert texts.all_text_contents() == ["", "", "Another best class.", "The same best class."]
     show(values(), views=sample_views("values", [2.0], [2.0]))
     assert page.locator("figure img:visible").count() == 4
 

@@ -212,14 +212,14 @@ def test_the_view_of_each_worst_sample_agrees_with_its_scores(runs, visit):
     assert result.changes and result.worst_samples[0].int8 == 0
     for worst, panels in zip(result.worst_samples[:3], visit(folder).locator(".panels").all(), strict=True):
         for model in ("int8", "plan"):
-            assert panels.locator(f"figure.{model} li:first-child mark").count() == getattr(worst, model)
+            assert ("same" in panels.locator(f"figure.{model} div").inner_text()) == getattr(worst, model)
 
 
 def test_the_page_holds_nothing_of_the_samples_and_shows_the_images_beside_it(runs, visit, tmp_path):
     folder, result = runs("classifier")
     page = visit(folder)
     widths = page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth)")
-    assert len(widths) == 3 and all(widths) and not page.is_visible("#no-images")
+    assert len(widths) == 12 and all(widths) and not page.is_visible("#no-images")
     assert {f"report_images/{path.name}" for path in (folder / "report_images").iterdir()} < set(result.files)
     shutil.copy(folder / "report.html", tmp_path)
     visit(tmp_path)

@@ -57,7 +57,7 @@ def render_report(result: schema.Result, backend: Backend, views: Sequence[Sampl
             policy=f"default-src 'none'; img-src 'self' file:; style-src {_digest(style)}; "
             f"script-src {_digest(script)}; base-uri 'none'; form-action 'none'",
         )
-    drawn = {path: panel.jpeg for _, shown in samples for path, (_, panel) in shown.items() if panel.jpeg}
+    drawn = {path: panel.jpeg for _, shown in samples for path, (_, panel) in shown.items()}
     return {REPORT: page.encode(errors="replace"), **drawn}
 
 

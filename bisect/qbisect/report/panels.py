@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from qbisect.metrics.boxes import iou
-from qbisect.report.svg import Axis, tag
+from qbisect.report.svg import Axis
 from qbisect.report.worst_samples import SampleView
 from qbisect.wording import percent, tr
 
@@ -15,14 +15,15 @@ IMAGE_PIXELS = 400 * 400
 WIDE = 3  # an image that is this many times wider than high gets a row of its own
 LABELLED_BOXES = 6
 SAME_BOX_IOU = 0.5
-PLOT_SIZE = (600, 200)
+PLOT_SIZE, LINE_PX = (600, 200), 40
+PAPER, MARKED = "#f4f6f9", "#bfe8d5"
 WRONG = (255, 40, 40, 220)
 PALETTE = np.array([(0, 229, 255), (255, 234, 0), (118, 255, 3), (179, 136, 255), (255, 255, 255), (41, 121, 255)])
 LINES = {"float": "#8491a1", "int8": "#b52f28", "plan": "#0f6e52"}
 
 
 class Panel(NamedTuple):
-    jpeg: bytes | None
+    jpeg: bytes
     text: str
 
 
@@ -88,16 +89,21 @@ def _mask(views: SampleView, model: str) -> Panel:
 
 
 def _classes(views: SampleView, model: str) -> Panel:
-    best = views.views["float"][0, 0]
-    items = (
-        tag("li", tag("mark" if label == best else "span", tr("class {index:.0f}", index=label)), f": {value:.3g}")
-        for label, value in views.views[model].tolist()
-    )
-    return Panel(None, tag("ol", *items))
+    best, rows = views.views["float"][0, 0], views.views[model].tolist()
+    image, font = Image.new("RGB", (12 * LINE_PX, LINE_PX * len(rows)), PAPER), ImageFont.load_default(LINE_PX * 0.7)
+    for at, (label, value) in enumerate(rows):
+        line = (0, at * LINE_PX, image.width, (at + 1) * LINE_PX)
+        if label == best:
+            image.paste(MARKED, line)
+        ImageDraw.Draw(image).text(
+            (LINE_PX / 4, (at + 0.5) * LINE_PX), f"#{label:.0f}: {value:.3g}", "black", font, "lm"
+        )
+    said = tr("The same best class.") if rows[0][0] == best else tr("Another best class.")
+    return Panel(_jpeg(image), "" if model == "float" else said)
 
 
 def _values(views: SampleView, model: str) -> Panel:
-    image, (width, height) = Image.new("RGB", PLOT_SIZE, "#f4f6f9"), PLOT_SIZE
+    image, (width, height) = Image.new("RGB", PLOT_SIZE, PAPER), PLOT_SIZE
     up = Axis.around("", np.concatenate(list(views.views.values())).tolist(), 0.05)
     for name in dict.fromkeys(["float", model]):
         values = np.resize(views.views[name], max(len(views.views[name]), 2)).tolist()
