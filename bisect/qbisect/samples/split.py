@@ -24,7 +24,7 @@ from qbisect_workers.tasks.streams import Stream
 HOLD_OUT_EVERY = 4
 MOST_SEARCHED = 64  # beyond that, the noise of rounding outweighs that of sampling
 SEARCHED_STEPS = 384  # of a stream, which every probe runs from its start. The final check runs all of it.
-LARGE_BYTES = 2**20  # the search takes half as many of such samples, which are slow and each show more
+LARGE_BYTES = 2**21  # the search takes half as many of such samples, which are slow and each show more
 MOST_READERS = 8  # each holds a sample in memory
 
 T = TypeVar("T")
