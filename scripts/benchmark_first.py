@@ -67,7 +67,7 @@ def main() -> None:
     given = parser.parse_intermixed_args()
     for name in given.models:
         kind, out = KINDS[name], given.work / name
-        source, samples = Path(os.environ["QBISECT_CORPUS"], name, "qdq/float.onnx"), given.work / kind / "cal"
+        source, samples = Path(os.environ["QBISECT_CORPUS"], name, "qdq/float.onnx"), given.work / f"{kind}_samples/cal"
         if not samples.exists():
             cpu_seconds(sys.executable, given.tools / "labelled.py", "write", kind, samples.parent)
         shutil.rmtree(out, ignore_errors=True)
