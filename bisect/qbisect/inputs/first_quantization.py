@@ -38,8 +38,6 @@ def quantize_first(job: Job, catalog: Catalog, executor: CachedExecutor | None) 
     backend, model = backend_named(job.target or "ort"), load_model(job.located(job.float_model))
     if dialect_of(model):
         raise InputError(f"{job.float_model}: this model is quantized. Give its float model first, and then this one.")
-    if backend.name == "hb_mapper":
-        raise InputError("--target hb_mapper quantizes from a config. Give --hb-config in place of the model.")
     output_folder.check_not_overwritten(job.output, [output_folder.INT8], [job.float_model])
     split, _ = open_samples(job, model, with_shapes(copy_of(model)), None, catalog)
     state = job.output / output_folder.STATE

@@ -12,7 +12,6 @@ import onnx
 from onnx import TensorProto, helper
 
 from qbisect.errors import InputError, Unreadable, listing
-from qbisect.model.decisions import DECIDING_OPS as DECIDING_OPS
 from qbisect.model.decisions import FILTERING_OPS, Decisions, FloatPicks
 from qbisect.model.dialects import dialect_of, float16
 from qbisect.model.dialects.hz_ops import in_standard_ops
