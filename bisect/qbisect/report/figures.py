@@ -62,7 +62,7 @@ def alternatives(result: schema.Result) -> Table | None:
     columns = {terms.drop(result.metric.task): [percent(each.drop) for each in plans]}
     if any(each.latency_us for each in plans):
         columns[tr("latency")] = [milliseconds(each.latency_us) for each in plans]
-    else:
+    elif any(each.cost for each in plans):
         columns[terms.cost(result.models.dialect)] = [f"{each.cost:.2f}" for each in plans]
     if result.metric.max_drop is None:
         columns[terms.score(result.metric.name)] = [score(each.value, result.metric.unit) for each in plans]

@@ -90,7 +90,7 @@ def _mask(views: SampleView, model: str) -> Panel:
 
 def _classes(views: SampleView, model: str) -> Panel:
     best, rows = views.views["float"][0, 0], views.views[model].tolist()
-    image, font = Image.new("RGB", (12 * LINE_PX, LINE_PX * len(rows)), PAPER), ImageFont.load_default(LINE_PX * 0.7)
+    image, font = Image.new("RGB", (6 * LINE_PX, LINE_PX * len(rows)), PAPER), ImageFont.load_default(LINE_PX * 0.7)
     for at, (label, value) in enumerate(rows):
         line = (0, at * LINE_PX, image.width, (at + 1) * LINE_PX)
         if label == best:
