@@ -33,10 +33,13 @@ def constants(path):
     return {tensor.name: tensor for tensor in onnx.load(path).graph.initializer}
 
 
-def test_a_yolo_gets_its_bin_at_the_users_level_and_is_told_its_new_scales(toolchain, tmp_path):
-    config = camera_nets.write_project(tmp_path / "project", camera_nets.yolo11(), remove_node_type="Dequantize")
+def test_a_plan_comes_with_its_bin_at_the_users_level_and_its_new_scales(toolchain, tmp_path):
+    config = camera_nets.write_project(tmp_path / "project", camera_nets.mobile(), remove_node_type="Dequantize")
     config.write_text(changed(config.read_text(), {(COMPILER, "optimize_level"): "O2"}))
-    out, options = tmp_path / "the plan", ["--remedies", "asymmetric,least_error,rounding", "--recover", 0.5]
+    out, options = (
+        tmp_path / "the plan",
+        ["--remedies", "asymmetric,equalise,least_error,bias_correction", "--recover", 0.5],
+    )
     done = qbisect("run", "--hb-config", config, "--toolchain", toolchain, *options, "--workers", 1, "-o", out)
     result, integer = json.loads((out / "result.json").read_text()), out / "model_output/model_quantized_model.onnx"
     assert result["ship_files"] == ["model_output/model.bin"] and not any(

@@ -78,7 +78,7 @@ def test_a_config_beside_given_models_is_not_used_once_it_has_changed(build):
 def test_each_setting_is_held_against_the_bin_and_a_stale_config_is_built_again(toolchain, tmp_path):
     config = camera_nets.write_project(tmp_path / "project", camera_nets.mobile())
     spelled = {
-        (MODEL, "node_info"): {"Conv_5": {"ON": "BPU", "InputType0": "int16"}},
+        (MODEL, "node_info"): {"Conv_5": {"InputType0": "int16"}},
         (MODEL, "remove_node_type"): "Dequantize;Transpose",
         (INPUT, "input_space_and_range"): "bt601_video",
         (INPUT, "norm_type"): "data_mean_and_scale",

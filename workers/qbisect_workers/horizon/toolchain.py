@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from qbisect_workers.runtimes.toolchains import COMMAND as COMMAND
 from qbisect_workers.runtimes.toolchains import ExternalToolchain
 
 RESOURCE = "hb_mapper"
