@@ -287,7 +287,7 @@ def test_a_list_travels_with_its_samples_in_order_wherever_they_lie(tmp_path):
 
 def test_a_build_travels_and_its_config_keeps_the_submitters_paths(build, tmp_path):
     folder = build("uneven")
-    options = {"hb_config": folder / "model.yaml"}
+    options = {"hb_config": folder / "model.yaml", "remedies": "int16"}  # new weights would need no calibration data
     here = run_inline(**options, output=tmp_path / "here")
     moved(make_job(options), folder, tmp_path / "mirror")
     there = run_inline(**options, output=tmp_path / "there", mirror=tmp_path / "mirror")

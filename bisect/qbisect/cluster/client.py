@@ -19,7 +19,7 @@ ANSWER_S = 120
 POLL_S = 1
 # A proxy answers so while the head is busy or restarts. These tries last two minutes. A POST is never sent twice.
 RETRY = Retry(total=7, backoff_factor=1, status_forcelist=(502, 503, 504), raise_on_status=False)
-FIRST_RETRY = RETRY.new(total=2, connect=False, read=False, other=0)  # a wrong address is told at once
+FIRST_RETRY = RETRY.new(total=2, connect=0, read=0, other=0)  # a wrong address is told at once
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 URL_REMEDY = "Give the URL of the cluster's dashboard, such as http://HOST:8265."
 TOKEN_REMEDY = "Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head."

@@ -17,7 +17,8 @@ from qbisect_workers.graph.edits import QuantParams, Swap
 
 REFIT, ROUNDING, BIAS = "refit", "rounding", "bias_correction"
 STEPS: Mapping[str, Step] = {REFIT: "refit", ROUNDING: "rounding", BIAS: "bias"}
-LEFT_BY_A_FIT = 0.25  # of each weight's rounding error
+# Of each weight's rounding error, in a preview. The first would rank 16-bit weights too late, where those are on offer.
+LEFT_BY_A_FIT, LEFT_AT_WORST = 0.25, 0.5
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,11 @@ class Fitting(Remedy):
         draft = replace(draft, ends_shifts=BIAS in names)
         if names == [BIAS]:
             return draft
-        exact = {w.tensor_id: exact_values(quant, w.tensor_id) for w in quant.weights if not w.feeder}
-        nearer = {name: values + LEFT_BY_A_FIT * (quant.swaps[name] - values) for name, values in exact.items()}
+        nearer = {}
+        for weight in (weight for weight in quant.weights if not weight.feeder):
+            exact = exact_values(quant, weight.tensor_id)
+            left = LEFT_AT_WORST if draft.backend.weight_cost(quant, weight) else LEFT_BY_A_FIT
+            nearer[weight.tensor_id] = exact + left * (quant.swaps[weight.tensor_id] - exact)
         return draft.on(replace(quant, swaps={**quant.swaps, **nearer}))
 
     def done(self, name: str) -> str:

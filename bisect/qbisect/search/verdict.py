@@ -33,7 +33,7 @@ def judge(plan: Plan) -> Verdict:
     worst = plan.search.findings.culprits[:TOLD]
     stories = {culprit.tensor_id: f"{culprit.node}: {advise(plan, culprit)}" for culprit in worst}
     if shortfall := None if plan.healthy else _shortfall(plan):
-        reason = " ".join([_subject(plan), shortfall.reason, *_about_the_search(plan)])
+        reason = " ".join([_subject(plan, shortfall), shortfall.reason, *_about_the_search(plan)])
         advice = (*filter(None, [shortfall.remedy]), *_ways_on(plan), *stories.values())
         return Verdict("out_of_reach", "not_yet" if shortfall.is_open else "no", reason, advice, falls_short=True)
 
@@ -75,9 +75,11 @@ def _of_a_share(plan: Plan) -> Shortfall | None:
     return None
 
 
-def _subject(plan: Plan) -> str:
+def _subject(plan: Plan, shortfall: Shortfall) -> str:
     if plan.trial.artefact.is_fallback:
         return tr("Float is the answer: mixed.onnx is the float model.")
+    if shortfall.is_open:
+        return tr("The plan is not proven.") if plan.trial.changes else tr("Your model is not proven.")
     if plan.inputs.user_moves:
         return tr("Your plan falls short.")
     if plan.trial.changes:
