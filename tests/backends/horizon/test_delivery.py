@@ -38,7 +38,7 @@ def test_a_plan_comes_with_its_bin_at_the_users_level_and_its_new_scales(toolcha
     config.write_text(changed(config.read_text(), {(COMPILER, "optimize_level"): "O2"}))
     out, options = (
         tmp_path / "the plan",
-        ["--remedies", "asymmetric,equalise,least_error,bias_correction", "--recover", 0.5],
+        ["--remedies", "all", "--builds", 2, "--recover", 0.5],
     )
     done = qbisect("run", "--hb-config", config, "--toolchain", toolchain, *options, "--workers", 1, "-o", out)
     result, integer = json.loads((out / "result.json").read_text()), out / "model_output/model_quantized_model.onnx"
