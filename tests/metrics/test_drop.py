@@ -52,6 +52,13 @@ def test_a_classifiers_estimate_is_its_true_drop(noise, as_given):
     assert 1 / 1.6 < estimate / (1 - still / right) < 1.6
 
 
+def test_a_classifier_that_is_less_sure_than_it_is_right_loses_as_much():
+    clean, _ = logits(1000, classes=100, lead=5.0)
+    noisy = clean + 0.3 * normal(*clean.shape, seed=2)
+    calibrated, smoothed = (drop(factor * clean, factor * noisy, "classifier") for factor in (1, 0.8))
+    assert smoothed == pytest.approx(calibrated, rel=0.1)
+
+
 def test_changed_answers_that_were_near_ties_cost_little_and_fifty_samples_tell_it():
     clean, _ = logits(2000, lead=2.5)
     noisy = clean + 0.25 * normal(*clean.shape, seed=2)

@@ -24,6 +24,8 @@ TIE = 0.5  # in logits: the width over which near ties are counted
 SHARPNESS = 8  # of the smooth step that counts a class as it overtakes
 STEP = 1 / 255  # a probability that is rounded to 0 was under this
 LEAST = 1e-30
+# Training with smoothed labels makes a classifier less sure than it is right, by a temperature of down to about 0.8.
+SURE, MOST_SMOOTHED = 0.98, 1.25
 COMMON = 0.01  # of the pixels. Classes that cover more count as much as each other, as in mIoU.
 
 
@@ -129,6 +131,10 @@ def of_classes(examples: Examples, index: int, axis: int | None, task: str) -> C
     fit = replace(fit, weights=_class_weights(classes[:, 0], task))
     counted, pairs = fit.counting(classes[:, 0]), fit.counting(classes[:, :2]).max(axis=1)
     sharpness = _sharpness(logits, counted, tables[0].shape[1])
+    if task == "classifier":
+        sharpness = max(
+            sharpness, _unsmoothed(fit.logits(np.vstack([t for t in tables if t.shape == tables[0].shape])))
+        )
 
     chances, logits = softmax(sharpness * logits), fit.rivalling(sharpness * logits.astype(float), classes)
     tied = chances[:, :2].mean(axis=1) * (1 - np.square(softmax(logits / TIE)).sum(axis=1))
@@ -194,3 +200,10 @@ def _sharpness(logits: np.ndarray, weights: np.ndarray, classes: int) -> float:
     while factor < 1e6 and np.average(softmax(factor * logits)[:, 0], weights=weights) < (1 + 1 / classes) / 2:
         factor *= 1.1
     return factor
+
+
+def _unsmoothed(logits: np.ndarray) -> float:
+    """The factor on the logits with which the model is sure of its easiest quarter of the samples."""
+    factors = np.linspace(1, MOST_SMOOTHED, 6)
+    sure = (each for each in factors if np.quantile(softmax(each * logits).max(axis=1), 3 / 4) >= SURE)
+    return float(next(sure, MOST_SMOOTHED))
