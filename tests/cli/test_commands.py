@@ -92,5 +92,6 @@ def test_an_output_folder_of_format_1_still_emits(tmp_path):
 def test_the_corpus_detector_is_fixed_with_few_quantizers(corpus, tmp_path):
     folder = corpus / "fastestdet"
     paths = {"float_model": folder / "qdq/float.onnx", "quantized_model": folder / "qdq/int8.onnx"}
-    result = run_inline(**paths, samples=folder / "cal", holdout=folder / "val", metric="sqnr", output=tmp_path)
+    samples = {"samples": folder / "cal", "holdout": folder / "val"}
+    result = run_inline(**paths, **samples, metric="sqnr", recover=0.8, output=tmp_path)
     assert result["gap_closed"]["value"] >= 0.7 and result["plan"]["quantizers"] <= 60

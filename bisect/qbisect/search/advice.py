@@ -8,6 +8,7 @@ from qbisect.errors import listing
 from qbisect.model.recipe import FLOAT
 from qbisect.search.plan import Plan
 from qbisect.wording import span, tr
+from qbisect_workers.graph.edits import Nv12Params
 
 DOMINANT = 0.5
 OVERSIZED = 4.0
@@ -65,6 +66,8 @@ def _fault(culprit: Culprit) -> str:
         return tr("The huge constant of an attention mask sets its range of {range}, so the logits are lost.", **ranges)
     if culprit.cause == "bad_range":
         return tr("Calibration gave it no real range: it has {range}, for values of {seen}.", **ranges)
+    if culprit.cause == "dynamic_range" and isinstance(culprit.qparams, Nv12Params):
+        return tr("nv12 has one colour for four pixels, and the model needs more. Feed it as yuv444, rgb or bgr.")
     if culprit.cause == "dynamic_range":
         return tr("Its small values matter as much as its large ones, and even 16 bits cannot hold both.")
     coarse = " " + tr("Even 16 bits are too few here.") if culprit.left_in_16_bits > DOMINANT else ""

@@ -259,13 +259,13 @@ def test_error_that_only_the_integer_model_has_is_blamed_on_the_compiler(build, 
 
 
 def test_a_plan_is_proven_on_the_compiler_and_its_config_builds(build, toolchain):
-    folder = build("two_pictures")
-    out = folder.parent / "out"
-    done = qbisect("run", "--hb-config", folder / "model.yaml", "--toolchain", toolchain, "--builds", 4, "-o", out)
+    folder = build("uneven")
+    out, options = folder.parent / "out", ["--toolchain", toolchain, "--remedies", "int16", "--recover", 0.5]
+    done = qbisect("run", "--hb-config", folder / "model.yaml", *options, "--builds", 4, "-o", out)
     assert done.returncode == 0, done.stderr
     builds = {each["model"]: each for each in json.loads((out / "result.json").read_text())["builds"]}
-    assert builds["int8"]["value"] + 10 < builds["plan"]["value"]
-    assert builds["int8"]["latency_us"] < builds["plan"]["latency_us"] < builds["all_int16"]["latency_us"]
+    assert builds["int8"]["value"] + 3 < builds["plan"]["value"]
+    assert builds["int8"]["latency_us"] < builds["plan"]["latency_us"] <= builds["all_int16"]["latency_us"]
     tools = Toolchain(str(toolchain))
     command = [tools.program, "makertbin", "--config", "hb_mapper.yaml", "--model-type", "onnx"]
     subprocess.run(command, cwd=out, env=tools.environment, check=True, capture_output=True)
@@ -273,8 +273,19 @@ def test_a_plan_is_proven_on_the_compiler_and_its_config_builds(build, toolchain
     assert json.loads(report.read_text())["summary"]["latency (us)"] == builds["plan"]["latency_us"]
 
 
+def test_a_model_that_needs_the_colour_of_each_pixel_is_told_to_leave_nv12(build):
+    worst = run_on(build("two_pictures"))["culprits"][0]
+    assert worst["node"] == "camera" and worst["remedy"].startswith("nv12 has one colour for four pixels")
+
+
+def test_new_weights_compile_for_an_image_with_its_channels_last(build, toolchain):
+    builds = run_on(build("two_pictures"), toolchain=toolchain, remedies="all", builds=1)["builds"]
+    assert len(builds) > 1 and all(each["latency_us"] for each in builds)
+
+
 def test_a_plan_that_compiles_badly_is_mended_or_dropped(build, toolchain, monkeypatch):
-    """Without its rule about strided depthwise Convs the target asks for what the compiler spoils."""
+    """Without its rule about strided depthwise Convs, and the log's warning, only a measurement shows the fault."""
+    monkeypatch.setattr("qbisect.backends.horizon.compiler.Compiled.set_back", frozenset())
     monkeypatch.setattr("qbisect.backends.horizon.rules.Rules._falls_back", lambda *_: None)
     result = run_on(build("uneven"), toolchain=toolchain, recover=0.95, builds=6)
     assert any(fault["node"] == "Conv_1" for each in result["builds"] for fault in each["compiler_faults"])
@@ -335,7 +346,7 @@ def test_a_run_does_not_write_over_the_rewritten_model_that_its_config_builds(bu
 
 
 def test_a_failed_build_is_tried_again_when_the_run_resumes(build, toolchain, monkeypatch):
-    folder = build("two_pictures")
+    folder = build("uneven")
     with monkeypatch.context() as patch:
         patch.setattr(Toolchain, "build", lambda *_: {"build.log": b"ERROR No space left on device"})
         assert "No space left" in run_on(folder, toolchain=toolchain, builds=1)["builds"][-1]["objection"]

@@ -148,5 +148,5 @@ def test_the_corpus_raises_no_alarm(corpus):
     if not paths:
         pytest.skip("needs the corpus's X5 builds")
     for path in paths:
-        inputs = open_inputs(job := make_job({"hb_config": path}))
-        assert check_pipeline(job, inputs.config, inputs.pair.inputs, inputs.floats.values()) == (None, []), path
+        inputs, config = open_inputs(job := make_job({"hb_config": path})), HbConfig.read(path)
+        assert check_pipeline(job, config, inputs.pair.inputs, inputs.floats.values()) == (None, []), path

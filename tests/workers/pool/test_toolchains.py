@@ -60,7 +60,7 @@ def test_a_new_toolchain_gets_its_own_ray_resource_and_state(acme, tmp_path, wor
     ):
         assert pool.offers("acme") and not pool.offers("other")
         results = executor.perform([acme.Double(value) for value in range(6)])
-        assert next(pool.run([Identify("acme")])).result == f"numpy-{version('numpy')}"
+        assert f"numpy-{version('numpy')}" in next(pool.run([Identify("acme")])).result
     assert [result["values"] for result in results] == [0, 2, 4, 6, 8, 10]
     assert len({int(result["process"]) for result in results}) <= workers
 

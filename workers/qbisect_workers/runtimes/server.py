@@ -61,7 +61,7 @@ class Server:
         return {}
 
     def identify(self, _: dict[str, np.ndarray], packages: list[str]) -> dict[str, np.ndarray]:
-        releases = (f"{package.metadata['Name']}-{package.version}" for package in metadata.distributions())
+        releases = {f"{package.metadata['Name']}-{package.version}" for package in metadata.distributions()}
         found = sorted(name for name in releases if name.startswith(tuple(packages)))
         if not found:
             raise LookupError("its packages are not installed there. Give a command that enters the toolchain")

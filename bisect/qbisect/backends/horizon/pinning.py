@@ -24,6 +24,7 @@ from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import WIDE, Recipe
 
 CALIBRATING = ("asymmetric", "bias_correction", "set_all_nodes_int16")  # of `optimization`
+ADDED_TRANSPOSE = "TRANSPOSE_FOR_PREPROCESS"  # it stands for the model's own, and each build adds this name anew
 
 
 def pinned_model(quant: QuantModel, recipe: Recipe) -> onnx.ModelProto:
@@ -36,8 +37,10 @@ def pinned_model(quant: QuantModel, recipe: Recipe) -> onnx.ModelProto:
         output = node.output[0]
         if node.name in dense:
             _make_dense(topology, node)
-        if node.op_type == "HzPreprocess":  # the config adds it again
-            renamed[output] = topology.origin(node.input[0], (hz_calibration.CALIBRATION, "Transpose"))
+        if node.op_type == "Transpose" and output.startswith(ADDED_TRANSPOSE):
+            renamed[output] = node.name = node.output[0] = f"{node.input[0]}/channels_first"
+        elif node.op_type == "HzPreprocess":  # the config adds it again
+            renamed[output] = topology.origin(node.input[0], (hz_calibration.CALIBRATION,))
         elif output.endswith(COPY):
             same = qparams_of(node) == qparams_of(topology.producers[topology.origin(node.input[0], MOVING_OPS)])
             renamed |= {output: node.input[0]} if same else {}
