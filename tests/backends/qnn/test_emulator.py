@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from qbisect.errors import InputError
 from qbisect_workers.qnn.emulator import QnnToolchain
 from scores import held_out, outputs_of, sqnr_db
 
-needs_qnn = pytest.mark.skipif(not QnnToolchain().holds(sys.prefix), reason="needs the extra qbisect[qnn]")
+needs_qnn = pytest.mark.skipif(not find_spec(QnnToolchain.module), reason="needs the extra qbisect[qnn]")
 
 # As a user opens the model, with none of the product's code.
 ON_THE_NPU = """
@@ -69,6 +70,7 @@ def test_an_op_that_the_npu_cannot_run_is_named(tmp_path):
 
 def test_without_the_extra_one_message_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setattr(QnnToolchain, "marker", "nothing")
+    monkeypatch.setattr(QnnToolchain, "module", "nothing")
     twins = make_twins(tmp_path, chain(2))
     with pytest.raises(InputError, match=r"pip install 'qbisect\[qnn\]'"):
         run_inline(**twins.options(target="qnn"))

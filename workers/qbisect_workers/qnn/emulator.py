@@ -1,6 +1,7 @@
 """Where onnxruntime-qnn is, and a model on its emulator."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import ClassVar
@@ -16,8 +17,8 @@ class QnnToolchain(ExternalToolchain):
 
     @property
     def folder(self) -> Path | None:
-        """The extra `qbisect[qnn]` puts it into our own environment."""
-        return super().folder or (Path(sys.prefix) if self.holds(sys.prefix) and not self.prefix else None)
+        """The extra `qbisect[qnn]` puts it into our own environment, which `uv run` may spread over several folders."""
+        return super().folder or (Path(sys.prefix) if find_spec(self.module) and not self.prefix else None)
 
 
 class OnHtp(Emulated):
