@@ -69,7 +69,7 @@ def test_a_quantized_model_is_the_float_model_without_its_edits_and_the_export_w
 def test_a_planted_scale_is_the_top_culprit_under_the_users_names(tmp_path, name):
     quants = export(tmp_path, name)
     quants.rescale("stem_relu_out", 300)
-    result = run_inline(**quants.options(max_drop="3%"))  # 8 test samples can hardly prove less for each channel
+    result = run_inline(**quants.options(recover=0.8))  # 8 test samples cannot settle a drop in each channel
     assert (result["culprits"][0]["node"], result["culprits"][0]["tensor"]) == ("stem_relu", "stem_relu_out")
     assert result["verdict"] == "fixed"
 

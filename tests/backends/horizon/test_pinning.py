@@ -68,7 +68,9 @@ def test_a_build_for_its_latency_calibrates_on_one_file_of_each_input(build):
 def test_the_model_for_hb_mapper_leaves_the_preprocessing_to_the_config(build):
     inputs = inputs_of(build("two_pictures"))
     model = pinned_model(pinned(inputs), Recipe())
-    assert not {"HzPreprocess", "Transpose"} & {node.op_type for node in model.graph.node}
+    assert "HzPreprocess" not in {node.op_type for node in model.graph.node}
+    (transpose,) = (node for node in model.graph.node if node.op_type == "Transpose")
+    assert (transpose.input[0], transpose.output[0]) == ("template", "template/channels_first")
     assert {"camera", "template"} <= {name for node in model.graph.node for name in node.input}
 
 
