@@ -1,4 +1,4 @@
-"""Measure how memory and time grow with the model. docs/benchmarks.md gives the method and the figures.
+"""Measure how memory and time grow with the model.
 
     benchmark_scale.py WORK_DIR memory [--layers 20] [--width 1600]     peak PSS on a chain of MatMuls
     benchmark_scale.py WORK_DIR memory --pair FLOAT INT8 SAMPLES        and on any other model
