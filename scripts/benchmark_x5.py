@@ -1,9 +1,10 @@
-"""True accuracy and latency on the RDK X5, beside hb_mapper's own calibrations. docs/rdk.md gives the figures.
+"""True accuracy and latency on the RDK X5, beside hb_mapper's own calibration. docs/rdk.md gives the figures.
 
-    benchmark_x5.py WORK_DIR --tools TOOLS_DIR --zoo ZOO_DIR [--level O3] [MODEL ...]
+    benchmark_x5.py WORK_DIR --tools TOOLS_DIR --zoo ZOO_DIR [ROW ...]
 
 TOOLS_DIR holds labelled.py, and ZOO_DIR what zoo.py built. QBISECT_CORPUS and QBISECT_TOOLCHAIN name the built corpus
-and the toolchain. Each plan is built again from its config, and judged on images that the run never saw.
+and the toolchain. A row is MODEL/LEVEL/LIMIT, or MODEL/LEVEL/default. Each is kept in WORK_DIR, until you delete it.
+Each plan is built again from its config, and judged on images that the run never saw.
 """
 
 import argparse
@@ -15,13 +16,19 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from qbisect.backends.horizon.build import summaries
 from qbisect.backends.horizon.config import CALIBRATION, COMPILER, MODEL, Changes, HbConfig, changed
 from qbisect_workers.horizon.toolchain import Toolchain
 
 LARGE = "mobilenetv3_large_100.ra_in1k"
-LIMITS = {"yolov5n_raw": ("1.1x", "1.5x"), LARGE: ("1.1x", "1.25x"), "mobilenetv3": ("1.5x",)}
+ROWS = [
+    *(f"yolov5n_raw/O1/{each}" for each in ("default", "1.1x", "1.5x")),
+    *(f"{LARGE}/O1/{each}" for each in ("default", "1.1x", "1.25x")),
+    *(f"mobilenetv3/O1/{each}" for each in ("default", "1.5x")),
+    f"{LARGE}/O3/1.1x",
+]
 DEFAULT: Changes = {(CALIBRATION, "calibration_type"): "default", (CALIBRATION, "max_percentile"): None}
 
 
@@ -31,32 +38,48 @@ class Bench:
     tools: Path
     toolchain: Path
     config: HbConfig
+    samples: Path
     kind: str  # labelled.py's
     level: str
 
-    def own_build(self, name: str, changes: Changes) -> Path:
-        (folder := self.work / name).mkdir(parents=True, exist_ok=True)
-        text = changed(self.config.portable(), {**changes, (COMPILER, "optimize_level"): self.level})
-        (folder / "hb_mapper.yaml").write_text(text)
-        return self.built(folder)
+    def measure(self, limit: str) -> dict[str, Any]:
+        int8 = self.own_config("int8", {})
+        config, figures = (self.own_config(limit, DEFAULT), {}) if limit == "default" else self.plan(int8, limit)
+        build = self.built(config)
+        return figures | self.judged(build) | {"latency": round(latency_us(build) / latency_us(self.built(int8)), 3)}
 
-    def plan(self, config: Path, samples: Path, limit: str) -> tuple[Path, float]:
-        """Its fresh build, and the minutes that the run took."""
+    def own_config(self, name: str, changes: Changes) -> HbConfig:
+        """The model's own, if it has these settings already."""
+        changes = {**changes, (COMPILER, "optimize_level"): self.level}
+        if all(self.config.get(*key) == value for key, value in changes.items()):
+            return self.config
+        path, text = self.work / name / "hb_mapper.yaml", changed(self.config.portable(), changes)
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        return HbConfig.read(path)
+
+    def plan(self, config: HbConfig, limit: str) -> tuple[HbConfig, dict[str, Any]]:
+        self.built(config)
         folder, start = self.work / limit, time.monotonic()
-        options = ["--samples", samples, "--toolchain", self.toolchain, "--max-latency", limit, "-o", folder]
-        done = subprocess.run([sys.executable, "-m", "qbisect", "run", "--hb-config", config, *map(str, options)])
+        shutil.rmtree(folder, ignore_errors=True)
+        options = ["--samples", self.samples, "--toolchain", self.toolchain, "--max-latency", limit, "-o", folder]
+        done = subprocess.run(
+            [sys.executable, "-m", "qbisect", "run", "--hb-config", *map(str, (config.path, *options))]
+        )
         if done.returncode > 1:
             sys.exit(done.returncode)
-        minutes = (time.monotonic() - start) / 60
-        shutil.rmtree(folder / "model_output", ignore_errors=True)
-        return self.built(folder), minutes
+        minutes, result = (time.monotonic() - start) / 60, json.loads((folder / "result.json").read_text())
+        shutil.rmtree(folder / "model_output")
+        figures = {"minutes": round(minutes, 1), "ship": result["ship"], "estimate": result["drops"][-1]["value"]}
+        return HbConfig.read(folder / "hb_mapper.yaml"), figures
 
-    def built(self, folder: Path) -> Path:
-        if not any(folder.glob("model_output/*.bin")):
+    def built(self, config: HbConfig) -> Path:
+        if not any(config.output_folder.glob("*.bin")):
             tools = Toolchain(str(self.toolchain))
-            command = [str(tools.program), "makertbin", "--config", "hb_mapper.yaml", "--model-type", "onnx"]
-            subprocess.run(command, cwd=folder, env=tools.environment, check=True, capture_output=True)
-        return folder / "model_output"
+            command = [str(tools.program), "makertbin", "--config", config.path.name, "--model-type", "onnx"]
+            subprocess.run(command, cwd=config.path.parent, env=tools.environment, check=True, capture_output=True)
+        return config.output_folder
 
     def judged(self, build: Path) -> dict[str, float]:
         (float_model,) = self.config.paths(MODEL, "onnx_model")
@@ -72,30 +95,22 @@ def latency_us(build: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
-    parser.add_argument("models", nargs="*", default=list(LIMITS))
+    parser.add_argument("rows", nargs="*", default=ROWS)
     parser.add_argument("--tools", type=Path, required=True)
     parser.add_argument("--zoo", type=Path, required=True)
-    parser.add_argument("--level", default="O1")
-    given = parser.parse_intermixed_args()
-    toolchain, rows = Path(os.environ["QBISECT_TOOLCHAIN"]), []
-    for name in given.models:
-        in_zoo = (given.zoo / name).is_dir()
+    given, toolchain = parser.parse_intermixed_args(), Path(os.environ["QBISECT_TOOLCHAIN"])
+    for row in given.rows:
+        name, level, limit = row.split("/")
+        in_zoo, work = (given.zoo / name).is_dir(), given.work.absolute() / name / level
         folder = given.zoo / name if in_zoo else Path(os.environ["QBISECT_CORPUS"], name, "x5_zoo")
-        samples = given.zoo / (name if in_zoo else LARGE) / "samples"
+        samples = given.zoo.absolute() / (name if in_zoo else LARGE) / "samples"
         kind, config = "yolov5n" if name.startswith("yolo") else "imagenet", HbConfig.read(folder / "model.yaml")
-        bench = Bench(given.work.absolute() / name / given.level, given.tools, toolchain, config, kind, given.level)
-        int8 = bench.own_build("int8", {})
-        builds = {"the config": (int8, 0.0), "default": (bench.own_build("default", DEFAULT), 0.0)}
-        for limit in LIMITS.get(name, ("1.1x",)):
-            builds[f"qbisect, {limit}"] = bench.plan(int8.parent / "hb_mapper.yaml", samples.absolute(), limit)
-        for label, (build, minutes) in builds.items():
-            figures, ratio = bench.judged(build), latency_us(build) / latency_us(int8)
-            rows.append(
-                f"| {name} | {label} | {figures['kept']} | {figures['agreement']} | {ratio:.2f} | {minutes:.0f} |"
+        if not (kept := work / f"{limit}.json").exists():
+            work.mkdir(parents=True, exist_ok=True)
+            kept.write_text(
+                json.dumps(Bench(work, given.tools, toolchain, config, samples, kind, level).measure(limit))
             )
-    print(
-        "| Model | Build | Kept | Agreement | Latency over int8 | Minutes |\n|---|---|---|---|---|---|", *rows, sep="\n"
-    )
+        print(row, kept.read_text(), flush=True)
 
 
 if __name__ == "__main__":

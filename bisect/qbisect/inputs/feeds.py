@@ -44,7 +44,7 @@ def open_samples(
 
     given, fed = zip(*map(find, [job.samples, *filter(None, [job.holdout])]), strict=True)
     samples, *holdout = (with_states(found, states, float_model) for found in fed)
-    split = split_samples(samples, next(iter(holdout), None), catalog, states)
+    split = split_samples(samples, next(iter(holdout), None), catalog, states, not job.wants_best)
     if split.given < LEAST_SAMPLES and any(_has_batches(spec, split) for spec in specs):
         raise InputError(
             f"{job.samples}: each file in a folder is one sample, even if it holds a batch, and {split.given} are too "

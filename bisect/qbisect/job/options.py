@@ -151,6 +151,11 @@ class Job(SampleOptions):
             return COMMAND + self.toolchain_command
         return str(self.toolchain.absolute()) if self.toolchain else None
 
+    @property
+    def wants_best(self) -> bool:
+        """A limit on latency with no goal beside it asks for the most accurate plan within it."""
+        return bool(self.max_latency and self.model_fields_set.isdisjoint(GOALS))
+
     def as_options(self) -> dict[str, Any]:
         """As JSON for `make_job`, with absolute paths, as the next command may start in another folder."""
         options = self.model_dump(mode="json", exclude_unset=True)

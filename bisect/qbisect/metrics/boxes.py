@@ -41,8 +41,11 @@ def areas(corners: np.ndarray) -> np.ndarray:
 
 
 def shared_areas(corners: np.ndarray, others: np.ndarray) -> np.ndarray:
-    low, high = np.maximum(corners[:, None, :2], others[:, :2]), np.minimum(corners[:, None, 2:], others[:, 2:])
-    return np.maximum(high - low, 0).prod(axis=2)
+    width, height = (
+        np.minimum.outer(corners[:, at + 2], others[:, at + 2]) - np.maximum.outer(corners[:, at], others[:, at])
+        for at in (0, 1)
+    )
+    return np.maximum(width, 0) * np.maximum(height, 0)
 
 
 def iou(corners: np.ndarray, others: np.ndarray) -> np.ndarray:

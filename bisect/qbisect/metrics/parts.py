@@ -36,7 +36,7 @@ def _by_channel(one: np.ndarray, other: np.ndarray, axis: int | None) -> np.ndar
     axes = list(range(one.ndim))
     with np.errstate(over="ignore", invalid="ignore"):
         if axis is None:
-            sums = (one * other).sum(dtype=float).reshape(1)
+            sums = np.vecdot(*np.atleast_1d(one, other)).sum(dtype=float).reshape(1)
         else:
             sums = np.einsum(one, axes, other, axes, [axes[axis]]).astype(float)
     overflowed = one.dtype != float and not np.isfinite(sums).all()

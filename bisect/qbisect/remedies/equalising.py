@@ -11,7 +11,7 @@ from qbisect.model.layers import find_layers
 from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import Recipe
 from qbisect.model.revision import noting, revised
-from qbisect.remedies.protocol import Draft, Remedy, Stage, fit_samples
+from qbisect.remedies.protocol import Draft, Remedy, Stage
 from qbisect.wording import tr
 from qbisect_workers.fitting.layers import Layer, rescaled_qparams
 from qbisect_workers.tasks.fits import ChannelSpread
@@ -30,7 +30,7 @@ class Equalise(Remedy):
         return "", None
 
     def apply(self, draft: Draft, recipe: Recipe) -> Draft:
-        quant = equalised(draft.evaluator)
+        quant = equalised(draft.evaluator, draft.samples)
         scaled = (each.tensor_id for each in quant.applied.formats if each.remedy == self.name)
         return replace(draft.on(quant), rescaled=draft.rescaled.union(scaled))
 
@@ -38,7 +38,7 @@ class Equalise(Remedy):
         return tr("The plan scales its channels to similar ranges, and the next layer scales them back.")
 
 
-def equalised(evaluator: Evaluator) -> QuantModel:
+def equalised(evaluator: Evaluator, samples: tuple[str, ...]) -> QuantModel:
     quant = evaluator.quant
     layers = [layer for layer in find_layers(quant) if layer.window and layer.may_rescale]
     numbers = {name: each for name, each in number_channels(quant.graph, layers).items() if (each != FIXED).any()}
@@ -46,7 +46,7 @@ def equalised(evaluator: Evaluator) -> QuantModel:
     if not layers:
         return quant
     names = {name for layer in layers for name in (layer.input, layer.output)} | quant.by_id.keys()
-    spreads = channel_spreads(evaluator, sorted(names & numbers.keys()))
+    spreads = channel_spreads(evaluator, sorted(names & numbers.keys()), samples)
     gains = _balanced(quant, layers, numbers, spreads, _room(quant, layers, numbers, spreads))
     constants, qparams_by_id = {}, {}
     for layer in layers:
@@ -64,8 +64,7 @@ def equalised(evaluator: Evaluator) -> QuantModel:
     return noting(revised(quant, constants, qparams_by_id), Equalise.name, scaled) if (gains > 1).any() else quant
 
 
-def channel_spreads(evaluator: Evaluator, tensors: Sequence[str]) -> dict[str, np.ndarray]:
-    samples = fit_samples(evaluator.samples)
+def channel_spreads(evaluator: Evaluator, tensors: Sequence[str], samples: tuple[str, ...]) -> dict[str, np.ndarray]:
     shares = (samples[first : first + SAMPLES_IN_A_TASK] for first in range(0, len(samples), SAMPLES_IN_A_TASK))
     found = evaluator.executor.perform(
         [ChannelSpread(evaluator.subject, some, tuple(tensors)) for some in shares], SAMPLES_IN_A_TASK

@@ -10,7 +10,7 @@ from qbisect.model.layers import find_layers
 from qbisect.model.mixed import exact_values
 from qbisect.model.recipe import Recipe
 from qbisect.model.revision import noting, revised
-from qbisect.remedies.protocol import Draft, Remedy, Stage, fit_samples
+from qbisect.remedies.protocol import Draft, Remedy, Stage
 from qbisect.wording import tr
 from qbisect_workers.fitting.layers import Step
 from qbisect_workers.graph.edits import QuantParams, Swap
@@ -37,9 +37,8 @@ class Fitting(Remedy):
         return Fitting(allowed) if remakes and allowed else None
 
     def choices(self) -> Sequence[str | None]:
-        """Fitting the weights again is the first to overfit."""
-        lists = (self.allowed, [name for name in self.allowed if name != REFIT], ())
-        return list(dict.fromkeys(",".join(names) or None for names in lists))
+        """All that are allowed. Each layer's refit is checked on samples that it did not see."""
+        return (",".join(self.allowed),)
 
     def apply(self, draft: Draft, recipe: Recipe) -> Draft:
         evaluator, quant, names = draft.evaluator, draft.quant, recipe.choices(self.name)[0].split(",")
@@ -48,7 +47,7 @@ class Fitting(Remedy):
             return draft
         own = {name for layer in layers for name in (layer.weights, layer.bias)}
         edits = [e for e in quant.edits(recipe) if not (isinstance(e, Swap) and quant.topology.origin(e.tensor) in own)]
-        steps, samples = [STEPS[name] for name in names], fit_samples(evaluator.samples)
+        steps, samples = [STEPS[name] for name in names], draft.samples
         found = fit_layers(
             evaluator.executor, evaluator.catalog, evaluator.subject, edits, layers, steps, samples, every
         )

@@ -14,7 +14,7 @@ from qbisect.model.quant_model import Quantizer, QuantizerGroup, QuantModel
 from qbisect.model.recipe import WIDE, Recipe, Span
 from qbisect.model.revision import noting, revised
 from qbisect.model.useful import ALL, possible_range, useful_ranges
-from qbisect.remedies.protocol import Draft, Remedy, Stage, fit_samples
+from qbisect.remedies.protocol import Draft, Remedy, Stage
 from qbisect.wording import tr
 from qbisect_workers.graph.edits import QuantParams
 from qbisect_workers.runtimes.cache import cached_property
@@ -54,7 +54,7 @@ class LeastError(Remedy):
     def apply(self, draft: Draft, recipe: Recipe) -> Draft:
         (choice,), ranges = (
             recipe.choices(self.name),
-            Ranges(draft.evaluator, draft.backend.fixed_ranges(draft.quant), draft.rescaled),
+            Ranges(draft.evaluator, draft.samples, draft.backend.fixed_ranges(draft.quant), draft.rescaled),
         )
         if choice != KEEP or draft.rescaled:
             draft = draft.on(ranges.quant(float(CAUTIONS[-1] if choice == KEEP else choice)))
@@ -67,6 +67,7 @@ class LeastError(Remedy):
 @dataclass(frozen=True, eq=False)
 class Ranges:
     evaluator: Evaluator
+    samples: tuple[str, ...]
     fixed: Collection[str]  # the tensor ids whose range the target sets itself
     rescaled: Collection[str]
 
@@ -158,7 +159,7 @@ class Ranges:
     @cached_property
     def _histograms(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Values beyond the useful range are moved to its ends."""
-        evaluator, samples = self.evaluator, fit_samples(self.evaluator.samples)
+        evaluator, samples = self.evaluator, self.samples
         tensor_ids = tuple(quantizer.tensor_id for quantizer in self._candidates)
         shares = (samples[first : first + SAMPLES_IN_A_TASK] for first in range(0, len(samples), SAMPLES_IN_A_TASK))
         found = evaluator.executor.perform(

@@ -11,12 +11,13 @@ from qbisect.evaluate.evaluator import Evaluator
 from qbisect.model.mixed import repaired
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Recipe, Span
-from qbisect.samples.split import Split
+from qbisect.samples.split import Split, spaced
 
 if TYPE_CHECKING:
     from qbisect.backends.protocols import Backend, Toolchain
 
 NOTICEABLE = 0.002  # share of the quantized model's error, from which something is worth a move
+PREVIEWED = 24  # samples
 
 
 class Stage(IntEnum):
@@ -46,10 +47,16 @@ class Draft:
     rescaled: frozenset[str] = frozenset()  # tensors whose values a step has scaled, so that they need new ranges
     wide: Mapping[str, Span] = field(default_factory=dict)  # the range that each tensor needs in 16 bits, if measured
     ends_shifts: bool = False  # whether a fit will remove the mean of each error, so that int16 gains nothing by that
+    is_preview: bool = False
 
     @property
     def quant(self) -> QuantModel:
         return self.evaluator.quant
+
+    @property
+    def samples(self) -> tuple[str, ...]:
+        """Those that steps learn from."""
+        return (preview_samples if self.is_preview else fit_samples)(self.evaluator.samples)
 
     def on(self, quant: QuantModel) -> "Draft":
         return replace(self, evaluator=self.evaluator.on(quant))
@@ -59,6 +66,7 @@ class Remedy(ABC):
     name: str
     cures: tuple[str, ...] = ()  # causes
     changes_weights = False  # so `auto` uses it only where the others fall short
+    is_last_resort = False  # beside a fit, it proposes its moves only where a cheap plan falls short without them
     stage = Stage.REPAIR
 
     @property
@@ -120,3 +128,9 @@ def unseen_samples(samples: Split) -> tuple[str, ...]:
 def fit_samples(samples: Split) -> tuple[str, ...]:
     unseen = {samples.scenes[sample] for sample in unseen_samples(samples)}
     return tuple(s for s in samples.calibration if samples.scenes.get(s) not in unseen) or samples.search
+
+
+def preview_samples(samples: Split) -> tuple[str, ...]:
+    """Fewer, and where there are enough, none of the search's. An estimate then shows how new samples are clipped."""
+    spare = spaced(samples.others, PREVIEWED) if len(samples.others) >= PREVIEWED else ()
+    return (*spare, *samples.steps) if spare else fit_samples(samples)

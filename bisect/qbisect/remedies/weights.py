@@ -16,16 +16,18 @@ FEW = 4  # or a quarter of them: a model with most of its weights raised is no i
 
 class Weights(Remedy):
     name, cures = "weights", ("weights",)
-    changes_weights = True
+    changes_weights = is_last_resort = True
 
     def propose(self, findings: Findings, backend: "Backend") -> list[Move]:
-        quant, bisection = findings.evaluator.quant, bisect_weights(findings.evaluator)
-        most, moves = max(FEW, len(quant.weights) // 4), []
+        quant = findings.evaluator.quant
+        costs = [None if weight.feeder else backend.weight_cost(quant, weight) for weight in quant.weights]
+        if not any(costs):
+            return []
+        bisection, most, moves = bisect_weights(findings.evaluator), max(FEW, len(quant.weights) // 4), []
         bisection.expose(NOTICEABLE, most)
         for index, error in sorted(bisection.singles.items(), key=lambda single: -single[1])[:most]:
-            weight = quant.weights[index]
-            if error >= NOTICEABLE and not weight.feeder and (cost := backend.weight_cost(quant, weight)):
-                moves.append(Move(Recipe.of([Format(weight.tensor_id, self.name, WIDE)]), cost, error))
+            if error >= NOTICEABLE and (cost := costs[index]):
+                moves.append(Move(Recipe.of([Format(quant.weights[index].tensor_id, self.name, WIDE)]), cost, error))
         return moves
 
     def done(self, name: str) -> str:

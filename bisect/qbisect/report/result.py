@@ -165,7 +165,7 @@ def _gap_closed(plan: Plan) -> schema.Estimate | None:
     int8, planned, best = map(metric.score, models)
     draws = resampled(metric, models)
     draws = draws[:, draws[2] > draws[0]]
-    if best <= int8 or not draws.size or plan.search.standings.objective.wants_best:
+    if best <= int8 or not draws.size or plan.inputs.job.wants_best:
         return None
     spread, basis = interval((draws[1] - draws[0]) / (draws[2] - draws[0])), plan.toolchain.basis
     return schema.Estimate(value=(planned - int8) / (best - int8), interval=spread, basis=basis, samples="holdout")

@@ -92,9 +92,12 @@ class _Seen:
 
 
 def split_samples(
-    samples: SampleSet, holdout: SampleSet | None, catalog: Catalog, states: Sequence[State] = ()
+    samples: SampleSet, holdout: SampleSet | None, catalog: Catalog, states: Sequence[State] = (), has_goal: bool = True
 ) -> Split:
-    """Reads every sample, so that a bad one is refused before any work."""
+    """Reads every sample, so that a bad one is refused before any work.
+
+    A search with no goal to hit only compares plans on the same samples, so it takes half as many.
+    """
     sets = [found for found in (samples, holdout) if found]
     given = [sample for found in sets for sample in found.samples]
     seen = _read_all(given, {state.input.name for state in states})
@@ -131,7 +134,7 @@ def split_samples(
         fresh = apart(pool, held)
         pool = fresh or pool
     most = MOST_SEARCHED // 2 if max(each.size for each in seen) > LARGE_BYTES else MOST_SEARCHED
-    search = _spread(pool[:SEARCHED_STEPS] if states else pool, scenes, most)
+    search = _spread(pool[:SEARCHED_STEPS] if states else pool, scenes, most if has_goal else most // 2)
 
     if not states and (distinct := len(set(scenes.values()))) < len(scenes):
         notes.append(

@@ -22,6 +22,8 @@ class Drafts:
         for remedy in self._remedies:
             if steps := recipe.steps_of(remedy.name):
                 fits = remedy.stage == Stage.FIT
+                if preview and remedy.stage >= Stage.RESCALE:
+                    draft = self._applied(_for_previews, draft, Recipe(), False)
                 own = Recipe(_formats(draft, recipe).formats if fits and not preview else frozenset(), steps)
                 draft = self._applied(
                     remedy.preview if fits and preview else remedy.apply, draft, own, fits and not preview
@@ -47,6 +49,11 @@ class Drafts:
                     made = made.on(replace(made.quant, applied=applied))
                 self._made.setdefault(key, made)
         return self._made[key]
+
+
+def _for_previews(draft: Draft, _: Recipe) -> Draft:
+    previewed = replace(draft, is_preview=True)
+    return draft if previewed.samples == draft.samples else previewed
 
 
 def _formats(draft: Draft, recipe: Recipe) -> Recipe:

@@ -23,13 +23,8 @@ class Objective(ABC):
     evaluator: Evaluator
 
     @property
-    def wants_best(self) -> bool:
-        """A limit on latency with no goal beside it asks for the most accurate plan within it."""
-        return bool(self.job.max_latency and self.job.model_fields_set.isdisjoint({"goal", "recover", "max_drop"}))
-
-    @property
     def needs_best(self) -> bool:
-        return self.wants_best
+        return self.job.wants_best
 
     def value(self, rows: Rows) -> float:
         """Higher is better."""

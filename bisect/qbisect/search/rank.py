@@ -9,8 +9,10 @@ from statistics import median
 
 import numpy as np
 
+from qbisect.diagnose.causes import LEAST_SHARE
 from qbisect.diagnose.findings import Findings
 from qbisect.diagnose.sources import RoundingErrors
+from qbisect.evaluate.evaluator import GLANCE
 from qbisect.evaluate.intervals import draws
 from qbisect.metrics.scoring import Rows
 from qbisect.model.recipe import FLOAT, WIDE, Recipe
@@ -20,12 +22,13 @@ from qbisect.search.objective import Objective
 from qbisect.search.trials import Moves, Trial, Trials
 from qbisect_workers.graph.edits import Quantize
 from qbisect_workers.runtimes.cache import cached_property
-from qbisect_workers.tasks.probes import Simulated
+from qbisect_workers.tasks.probes import Probe, Simulated
 
 LOG = logging.getLogger(__name__)
 CLOSE_CALL = 3.0  # moves within this factor of the plan's last one, in gain for cost, get more samples
 MOST_CLOSE_CALLS = 48
 FAR_SHORT = 0.15  # of the way from the start to the goal
+FEW, COSTLY = 8, 0.2  # moves, and a share of all int16's cost
 LONG = 16  # moves. The scores of longer plans scatter by more than one move gains.
 PRUNING_TRIES, PRUNING_CONFIDENCE = 6, 0.8
 NEGLIGIBLE = 0.05  # of the error that no move removes: the last moves gain less than this together, or 0.2 dB
@@ -39,26 +42,21 @@ class Ranking:
     def __init__(
         self, trials: Trials, base: Recipe, remedies: Sequence[Remedy], findings: Findings, objective: Objective
     ) -> None:
-        self._trials, self._base, self._objective = trials, base, objective
+        self._trials, self._base, self._findings, self._objective = trials, base, findings, objective
         self.points: dict[frozenset[Move], tuple[Moves, Rows]] = {}  # the plans that were estimated
         self.banned: list[Move] = []  # that the toolchain refused or spoiled
         self.too_slow: list[Move] = []
         self.most_cost = math.inf
-        backend = trials.drafts.given.backend
-
-        def proposed(remedy: Remedy, draft: Draft) -> list[Move]:
-            moves = remedy.propose(findings.on(draft.evaluator), backend)
-            return [move for move in moves if base.bits.keys().isdisjoint(move.recipe.tensor_ids)]
-
-        early, rewriting = trials.drafts.of(trials.drafts.before(Stage.REWRITE, base))[0], Stage.REWRITE
-        offers = [proposed(remedy, early) for remedy in remedies if remedy.stage == rewriting]
+        self.last_resorts = [remedy for remedy in remedies if remedy.is_last_resort and trials.drafts.fits(base)]
+        backend, early = trials.drafts.given.backend, trials.drafts.of(trials.drafts.before(Stage.REWRITE, base))[0]
+        offers = [self._proposed([remedy], early) for remedy in remedies if remedy.stage == Stage.REWRITE]
         rewrites = {move: gain for some in early.evaluator.executor.map(self._gainful, offers) for move, gain in some}
         self._draft = self._with(rewrites)
-        usual = _usual_loss(self._draft) if any(not move.gain for move in rewrites) else 1
+        whole, glanced = self._draft.evaluator.simulated(Recipe()), trials.evaluator.few(GLANCE)
+        usual = (any(not move.gain for move in rewrites) and _losses(self._draft, [whole], glanced).item()) or 1
         self._gains = {move: move.gain or gain / usual for move, gain in rewrites.items()}
-        self._gains |= {
-            m: m.gain for remedy in remedies if remedy.stage != rewriting for m in proposed(remedy, self._draft)
-        }
+        others = [remedy for remedy in remedies if remedy.stage != Stage.REWRITE and remedy not in self.last_resorts]
+        self._gains |= {move: move.gain for move in self._proposed(others, self._draft)}
         self._rewrite_at = {name: move for move in rewrites if move.precedes for name in move.recipe.tensor_ids}
         self._fewest_bits = dict(sorted((pair for m in self._gains for pair in m.recipe.bits.items()), reverse=True))
         groups = [group for group in self._draft.quant.groups if group.raisable and self._fewest_bits]
@@ -77,6 +75,16 @@ class Ranking:
         """As far as `most_cost` allows."""
         whole = self.whole
         return whole[: sum(cost <= self.most_cost for cost in accumulate(move.cost for move in whole))]
+
+    def add_last_resorts(self) -> None:
+        self._gains |= {move: move.gain for move in self._proposed(self.last_resorts, self._draft)}
+        self.last_resorts = []
+
+    def cheap(self) -> Moves:
+        """The first few moves, or as many as cost a small share of int16 everywhere."""
+        if self._group_of:
+            self._rounding.bisection.expose(LEAST_SHARE, FEW)
+        return max(self.beyond(COSTLY * self._draft.backend.full_cost(self._draft.quant)), self.order[:FEW], key=len)
 
     def beyond(self, cost: float) -> Moves:
         """The shortest plan that costs more."""
@@ -162,6 +170,11 @@ class Ranking:
             of_length(length := frontier.smoothed(of_length, goal, guess, longest))
         return self._pruned(tried[length], score, goal)
 
+    def _proposed(self, remedies: Sequence[Remedy], draft: Draft) -> list[Move]:
+        findings, taken = self._findings.on(draft.evaluator), self._base.bits.keys()
+        offers = draft.evaluator.executor.map(lambda remedy: remedy.propose(findings, draft.backend), remedies)
+        return [move for moves in offers for move in moves if taken.isdisjoint(move.recipe.tensor_ids)]
+
     def _with(self, moves: Iterable[Move]) -> Draft:
         return self._trials.drafts.of(Recipe.union([self._base, recipe_of(moves)]), preview=True)[0]
 
@@ -172,8 +185,8 @@ class Ranking:
         """
         if all(move.gain for move in rewrites):
             return [(move, move.gain) for move in rewrites]
-        executor = self._trials.evaluator.executor
-        before, after = executor.map(lambda moves: _losses_around(rewrites, self._with(moves)), ((), rewrites))
+        executor, samples = self._trials.evaluator.executor, self._trials.evaluator.few(GLANCE)
+        before, after = executor.map(lambda some: _losses_around(rewrites, self._with(some), samples), ((), rewrites))
         gains = {move: gain for move, gain in zip(rewrites, (before - after).tolist(), strict=True) if gain > 0}
         return [(move, max(gain, median(gains.values()))) for move, gain in gains.items()]
 
@@ -274,12 +287,11 @@ def _by_worth(gains: Mapping[Move, float]) -> Iterator[Move]:
         yield moves[at]
 
 
-def _usual_loss(draft: Draft) -> float:
-    return float(draft.evaluator.metric.loss(draft.evaluator.int8).mean()) or 1.0
-
-
-def _losses_around(rewrites: Sequence[Move], draft: Draft) -> np.ndarray:
+def _losses_around(rewrites: Sequence[Move], draft: Draft, samples: Sequence[str]) -> np.ndarray:
     by_id = draft.quant.by_id
     around = ((name for name in sorted(move.recipe.tensor_ids) if name in by_id) for move in rewrites)
-    probes = [Simulated(tuple(Quantize(name, by_id[name].qparams) for name in names)) for names in around]
-    return np.array(draft.evaluator.errors(probes)) * _usual_loss(draft)
+    return _losses(draft, [Simulated(tuple(Quantize(n, by_id[n].qparams) for n in names)) for names in around], samples)
+
+
+def _losses(draft: Draft, probes: Sequence[Probe], samples: Sequence[str]) -> np.ndarray:
+    return np.array([draft.evaluator.metric.loss(rows).sum() for rows in draft.evaluator.rows(probes, samples)])

@@ -18,8 +18,7 @@ LOG = logging.getLogger(__name__)
 TRIES = 4  # builds, at one aim
 RESOLVED = 0.7  # of the way to all moves: with no goal to reach, the order is made exact that far
 FINE_ENOUGH = 0.2  # of a plan's cost: a smaller saving is not worth a build
-# A plan with more than these moves, and than this share of all int16's cost, is left to a round with more remedies.
-FEW, COSTLY = 8, 0.2
+CLOSE = 1 / 3  # of the margin: a build that lies less far over the aim ends the round
 
 
 class Round:
@@ -43,13 +42,16 @@ class Round:
         LOG.info("A round starts with: %s", sorted(f"{step.remedy} {step.choice}".strip() for step in self.base.steps))
         if objective.needs_best:
             self._build_all_int16()
+            self._ranked.add_last_resorts()
             self._top()
         elif self._surplus(()) >= 0 and (trial := trials.built(self.base, ())) and standings.meets(trial):
             self._build_all_int16()
             return
-        elif not is_last and self._is_left_to_the_next():
-            return
-        if not objective.wants_best:
+        elif (self._ranked.last_resorts or not is_last) and self._surplus(self._ranked.cheap()) < 0:
+            self._ranked.add_last_resorts()
+            if not is_last and self._is_left_to_the_next():
+                return
+        if not objective.job.wants_best:
             self._build_all_int16()
             self._cheapest()
         if not any(trial.base == self.base for trial in standings.sound):
@@ -74,16 +76,21 @@ class Round:
         """How much better a build is than its estimate, as far as the last one showed."""
         return self._standings.gain_of_fit(self.base)
 
+    @cached_property
+    def _close(self) -> float:
+        """Each build rounds differently, so none hits the aim. Any within this span over it will do."""
+        (rows,) = self._trials.estimated([self.base])
+        return CLOSE * self._standings.margin(rows)
+
     def _surplus(self, moves: Moves) -> float:
         (rows,) = self._ranked.rows(moves) if moves else self._trials.estimated([self.base])
         return self._standings.surplus(rows) + self._offset
 
     def _is_left_to_the_next(self) -> bool:
         """A round that cannot reach the goal, or only at great cost, builds nothing."""
-        ranking, draft = self._ranked, self._trials.drafts.of(self.base)[0]
-        cheap = max(ranking.beyond(COSTLY * draft.backend.full_cost(draft.quant)), ranking.order[:FEW], key=len)
-        is_thrifty = self._standings.objective.job.goal_is_drop or draft.backend.prefers_new_weights
-        if self._surplus(cheap if is_thrifty else ranking.order) >= 0:
+        ranking, backend = self._ranked, self._trials.drafts.given.backend
+        is_thrifty = self._standings.objective.job.goal_is_drop or backend.prefers_new_weights
+        if not is_thrifty and self._surplus(ranking.order) >= 0:
             return False
         self.reach = self._standings.objective.value(*ranking.rows(ranking.order))
         return True
@@ -119,7 +126,7 @@ class Round:
                 if not (trial and self._standings.meets(trial)):
                     return
             else:
-                moves = ranking.cheapest(self._standings.surplus, -self._offset)
+                moves = ranking.cheapest(self._standings.surplus, self._close / 3 - self._offset)
                 moves = moves if cost_of(moves) > short else ranking.beyond((1 + FINE_ENOUGH) * short)
                 if attempt == TRIES or cost_of(moves) >= (1 - FINE_ENOUGH) * enough:
                     return
@@ -132,7 +139,7 @@ class Round:
             LOG.info("Built: %d moves lie %+.2f from the aim", len(trial.moves), surplus)
             self._offset += surplus - self._surplus(trial.moves)
             short, enough = (short, cost_of(trial.moves)) if surplus >= 0 else (cost_of(trial.moves), enough)
-            if short >= (1 - FINE_ENOUGH) * enough or not enough:
+            if short >= (1 - FINE_ENOUGH) * enough or not enough or 0 <= surplus <= self._close:
                 return
 
     def _built(self, moves: Moves) -> Trial | None:

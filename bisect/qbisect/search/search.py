@@ -73,7 +73,7 @@ class Search:
         self._diagnose()
         for at, remedies in enumerate(self._remedies, 1):
             self._round(remedies, is_last=at == len(self._remedies))
-            if standings.meets(standings.chosen) and not standings.objective.wants_best:
+            if standings.meets(standings.chosen) and not inputs.job.wants_best:
                 return
         best, remade = standings.best, any(remedy.remakes for remedies in self._remedies for remedy in remedies)
         if remade and (best is self.trials.given or any(each.reach > standings.value(best) for each in self._rounds)):

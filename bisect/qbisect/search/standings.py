@@ -41,7 +41,7 @@ class Standings:
         """The cheapest build that meets the objective, else the most accurate one. A spoiled one is the last resort."""
         given = self._trials.given
         better = [trial for trial in self.sound if self.must_change or self.value(trial) > self.value(given)]
-        if (meeting := list(filter(self.meets, better))) and not self.objective.wants_best:
+        if (meeting := list(filter(self.meets, better))) and not self.objective.job.wants_best:
             return min(meeting, key=lambda trial: (_is_spoiled(trial), trial.artefact.price, cost_of(trial.moves)))
         slow = (trial for trial in self._trials.made if trial.rows and not trial.artefact.objection)
         fastest = min(slow, key=lambda trial: trial.artefact.price, default=given) if self.must_change else given
@@ -61,8 +61,11 @@ class Standings:
         """With this share of the objective's margin."""
         if not trial.rows or trial.artefact.objection or self._limit.is_too_slow(trial):
             return False
-        spared = (1 - margin) * self.objective.margin(trial.rows, self._best_rows)
+        spared = (1 - margin) * self.margin(trial.rows)
         return self.surplus_of(trial) + spared >= 0 and not self.gains_too_little
+
+    def margin(self, rows: Rows) -> float:
+        return self.objective.margin(rows, self._best_rows)
 
     def surplus(self, rows: Rows) -> float:
         return self.objective.surplus(rows, self._best_rows)

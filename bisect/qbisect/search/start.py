@@ -6,7 +6,7 @@ from qbisect import schema
 from qbisect.diagnose.findings import Findings
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import WIDE, Format, Recipe, Step
-from qbisect.remedies.protocol import Draft, Move, Remedy, Stage, unseen_samples
+from qbisect.remedies.protocol import Draft, Move, Remedy, preview_samples
 from qbisect.samples.split import spaced
 from qbisect.search.trials import Moves, Trials
 
@@ -36,19 +36,15 @@ def with_first_choices(recipe: Recipe, remedies: Sequence[Remedy]) -> Recipe:
 
 
 def with_best_choices(trials: Trials, recipe: Recipe, remedies: Sequence[Remedy], findings: Findings) -> Recipe:
-    """One remedy after the other tries its choices, side by side. A fit is judged on samples that it did not see."""
+    """One remedy after the other tries its choices, side by side."""
     evaluator, recipe = trials.evaluator, with_first_choices(recipe, remedies)
-    unseen, lifted = unseen_samples(evaluator.samples), _shared_scales_raised(trials.drafts.given, findings)
+    samples, lifted = evaluator.samples, _shared_scales_raised(trials.drafts.given, findings)
+    unseen = [sample for sample in samples.search if sample not in preview_samples(samples)]
+    compared = spaced(unseen if len(unseen) >= COMPARED else samples.search, COMPARED)
     for remedy in remedies:
         if len(variants := _variants(recipe, remedy)) < 2:
             continue
-        tried = [Recipe.union([variant, lifted]) for variant in variants]
-        if remedy.stage == Stage.FIT:
-            measured = evaluator.executor.map(lambda each: trials.simulated(each, unseen), tried)
-        else:
-            measured = trials.estimated(
-                tried, unseen if len(unseen) >= COMPARED else spaced(evaluator.samples.search, COMPARED)
-            )
+        measured = trials.estimated([Recipe.union([variant, lifted]) for variant in variants], compared)
         losses = [evaluator.metric.loss(rows).sum() for rows in measured]
         recipe = min(reversed(variants), key=dict(zip(variants, losses, strict=True)).__getitem__)  # a tie changes less
     return recipe

@@ -8,7 +8,7 @@ import numpy as np
 from qbisect.backends.protocols import Artefact, Faults, Toolchain
 from qbisect.backends.simulation import as_simulated
 from qbisect.evaluate.intervals import draws
-from qbisect.job.progress import BUILDING
+from qbisect.job.progress import BUILDING, FIT_PASSES
 from qbisect.metrics.scoring import Metric, Rows
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Recipe
@@ -20,6 +20,7 @@ from qbisect_workers.tasks.probes import Probe
 
 GROSS = 2.0  # times the simulated loss: such a build is faulty even if few samples show it
 CONFIDENCE = 0.95
+QUICK_FIT = 1 / 4  # of a build's work
 GUARDED_BUILDS = 2  # of one plan: guards can bring out further faults
 
 Moves = tuple[Move, ...]
@@ -71,14 +72,16 @@ class Trials:
         return self.evaluator.rows([as_simulated(self.evaluator, draft.quant, formats)], samples)[0]
 
     def timed(self, base: Recipe, moves: Moves) -> Trial:
-        """Latency does not depend on the weights, so this build is neither fitted nor run."""
+        """Latency does not depend on the weights, so this build is not run."""
         self._spend()
         self.made.append(trial := self.timing(base, moves))
         return trial
 
     def timing(self, base: Recipe, moves: Moves) -> Trial:
-        """The work of `timed`, which may be done ahead."""
-        draft, formats = self.drafts.of(self.drafts.before(Stage.FIT, Recipe.union([base, recipe_of(moves)])))
+        """The work of `timed`, which may be done ahead. With a fit that is quick, the plan's own build is the same."""
+        recipe = Recipe.union([base, recipe_of(moves)])
+        is_quick = FIT_PASSES * len(self.drafts.given.samples) <= QUICK_FIT * self.toolchain.effort
+        draft, formats = self.drafts.of(recipe if is_quick else self.drafts.before(Stage.FIT, recipe))
         return Trial(draft.quant, self.toolchain.quick.build(draft.quant, formats), base, moves, formats)
 
     def built(self, base: Recipe, moves: Moves) -> Trial | None:

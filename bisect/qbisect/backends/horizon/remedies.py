@@ -15,7 +15,7 @@ from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Format, Recipe, Step
 from qbisect.model.revision import noting
 from qbisect.remedies.equalising import Equalise, channel_spreads
-from qbisect.remedies.protocol import Draft, Move, Remedy, Stage
+from qbisect.remedies.protocol import Draft, Move, Remedy, Stage, preview_samples
 from qbisect.wording import tr
 
 if TYPE_CHECKING:
@@ -62,7 +62,8 @@ class Gates(Remedy):
 
     def propose(self, findings: Findings, backend: Backend) -> list[Move]:
         quant, found = findings.evaluator.quant, gated_convs(findings.evaluator.quant)
-        spreads = channel_spreads(findings.evaluator, [around[1] for around in found.values()]) if found else {}
+        outputs, samples = [around[1] for around in found.values()], preview_samples(findings.evaluator.samples)
+        spreads = channel_spreads(findings.evaluator, outputs, samples) if found else {}
 
         def evenness(tensor_id: str) -> float:
             ranges = np.abs(spreads[tensor_id][:, :2]).max(axis=(0, 1))
