@@ -132,5 +132,5 @@ def fit_samples(samples: Split) -> tuple[str, ...]:
 
 def preview_samples(samples: Split) -> tuple[str, ...]:
     """Fewer, and where there are enough, none of the search's. An estimate then shows how new samples are clipped."""
-    spare = spaced(samples.others, PREVIEWED) if len(samples.others) >= PREVIEWED else ()
+    spare = spaced(samples.others, max(len(samples.search), PREVIEWED)) if len(samples.others) >= PREVIEWED else ()
     return (*spare, *samples.steps) if spare else fit_samples(samples)

@@ -50,7 +50,9 @@ class Ranking:
         self.last_resorts = [remedy for remedy in remedies if remedy.is_last_resort and trials.drafts.fits(base)]
         backend, early = trials.drafts.given.backend, trials.drafts.of(trials.drafts.before(Stage.REWRITE, base))[0]
         offers = [self._proposed([remedy], early) for remedy in remedies if remedy.stage == Stage.REWRITE]
-        rewrites = {move: gain for some in early.evaluator.executor.map(self._gainful, offers) for move, gain in some}
+        rewrites: dict[Move, float] = {}
+        for some in sorted(filter(None, offers), key=lambda some: median(move.cost for move in some)):
+            rewrites |= self._gainful(some, tuple(rewrites))
         self._draft = self._with(rewrites)
         whole, glanced = self._draft.evaluator.simulated(Recipe()), trials.evaluator.few(GLANCE)
         usual = (any(not move.gain for move in rewrites) and _losses(self._draft, [whole], glanced).item()) or 1
@@ -178,17 +180,20 @@ class Ranking:
     def _with(self, moves: Iterable[Move]) -> Draft:
         return self._trials.drafts.of(Recipe.union([self._base, recipe_of(moves)]), preview=True)[0]
 
-    def _gainful(self, rewrites: Sequence[Move]) -> list[tuple[Move, float]]:
+    def _gainful(self, rewrites: Sequence[Move], cheaper: Moves) -> dict[Move, float]:
         """Of one remedy. Each gains the loss of the quantizers around it, less that of those around it once it is made.
 
-        Much of either is a shift that a fit removes, so a low gain may be luck. None counts less than the median.
+        It may undo one of the `cheaper` rewrites, so it must gain beside those.
+        Much of either loss is a shift that a fit removes, so a low gain may be luck. None counts less than the median.
         """
         if all(move.gain for move in rewrites):
-            return [(move, move.gain) for move in rewrites]
+            return {move: move.gain for move in rewrites}
         executor, samples = self._trials.evaluator.executor, self._trials.evaluator.few(GLANCE)
-        before, after = executor.map(lambda some: _losses_around(rewrites, self._with(some), samples), ((), rewrites))
+        before, after = executor.map(
+            lambda some: _losses_around(rewrites, self._with((*cheaper, *some)), samples), ((), rewrites)
+        )
         gains = {move: gain for move, gain in zip(rewrites, (before - after).tolist(), strict=True) if gain > 0}
-        return [(move, max(gain, median(gains.values()))) for move, gain in gains.items()]
+        return {move: max(gain, median(gains.values())) for move, gain in gains.items()}
 
     @cached_property
     def _rounding(self) -> RoundingErrors:
