@@ -20,6 +20,7 @@ SAMPLES_IN_A_TASK = 8
 MOST_GAIN = 256
 ROUNDS = 3
 UNSEEN = 2  # standard deviations of a Conv's output, which a channel may reach although its Relu hid that so far
+SHORT_SIDE = 1 / 8  # of the long one: how far the dip of a HardSwish may grow, which all channels have alike
 FITTED_NOISE = 0.25  # the part of the weights' rounding noise that is left after a fit
 
 
@@ -99,8 +100,9 @@ def _room(
         producer = quant.producer(quant.by_id[tensor_ids[0]])
         if producer and producer.op_type == "Relu":
             reach[-1] = np.maximum(reach[-1], np.minimum(unseen[channels], reach[-1].max()))
+        ends = np.maximum(reach.max(axis=1, keepdims=True), SHORT_SIDE * reach.max())
         with np.errstate(all="ignore"):
-            np.fmin.at(room, channels, np.fmin.reduce(reach.max(axis=1, keepdims=True) / reach))
+            np.fmin.at(room, channels, np.fmin.reduce(ends / reach))
         room[channels[reach.max(axis=0) == 0]] = 1
     room[FIXED] = 1
     return room

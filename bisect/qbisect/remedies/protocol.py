@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from qbisect.backends.protocols import Backend, Toolchain
 
 NOTICEABLE = 0.002  # share of the quantized model's error, from which something is worth a move
+LEAST_LEFT = 1e-6  # of a move's cost, where others have paid for all of it
 PREVIEWED = 24  # samples
 
 
@@ -110,6 +111,16 @@ class Remedy(ABC):
 
 def recipe_of(moves: Iterable[Move]) -> Recipe:
     return Recipe.union(move.recipe for move in moves)
+
+
+def running_costs(moves: Iterable[Move]) -> list[float]:
+    """Of the first none, one, two and so on. What moves share is paid once."""
+    totals, paid = [0.0], set[str]()
+    for move in moves:
+        left = move.cost - sum(cost for name, cost in move.shared.items() if name in paid)
+        totals.append(totals[-1] + max(left, LEAST_LEFT * move.cost))
+        paid.update(move.shared)
+    return totals
 
 
 def cost_of(moves: Collection[Move]) -> float:

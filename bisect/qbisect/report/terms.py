@@ -72,6 +72,7 @@ def remedy(name: str) -> str:
         "asymmetric": tr("asymmetric range"),
         "equalise": tr("equalised channels"),
         "gates": tr("split gate"),
+        "dips": tr("Relu and dip"),
         "refit": tr("refitted weights"),
         "rounding": tr("GPTQ rounding"),
         "bias_correction": tr("bias correction"),

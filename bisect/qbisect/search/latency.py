@@ -2,11 +2,11 @@
 
 import math
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 
 from qbisect.model.recipe import Recipe
+from qbisect.remedies.protocol import running_costs
 from qbisect.search.rank import Ranking
 from qbisect.search.trials import Moves, Trial, Trials
 
@@ -46,7 +46,7 @@ class Limit:
 
     def note(self, trial: Trial) -> None:
         """A plan that cannot be built, or must not be, counts as far too slow, so that a shorter one is tried."""
-        cost = sum(move.cost for move in trial.moves)
+        cost = running_costs(trial.moves)[-1]
         ratio = (not trial.artefact.objection and self._with_margin(trial)) or math.inf
         if trial.rows:  # it overrules the quick builds
             self._times = [time for time in self._times if time[0] < cost]
@@ -59,7 +59,7 @@ class Limit:
         left = TIMINGS - len(self._times)
         while left > 0:
             order = ranking.whole[: len(ranking.worthwhile())]
-            costs = np.array([0.0, *accumulate(move.cost for move in order)])
+            costs = np.array(running_costs(order))
             (fast, fast_ratio), slow = self._bracket()
             used_up = fast and self._most > 1 and fast_ratio - 1 >= USED_UP * (self._most - 1)
             known = int(np.searchsorted(costs, fast * (1 + 1e-9), "right")) - 1

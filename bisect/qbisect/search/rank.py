@@ -16,7 +16,17 @@ from qbisect.evaluate.evaluator import GLANCE
 from qbisect.evaluate.intervals import draws
 from qbisect.metrics.scoring import Rows
 from qbisect.model.recipe import FLOAT, WIDE, Recipe
-from qbisect.remedies.protocol import NOTICEABLE, Draft, Move, Remedy, Stage, cost_of, recipe_of
+from qbisect.remedies.protocol import (
+    LEAST_LEFT,
+    NOTICEABLE,
+    Draft,
+    Move,
+    Remedy,
+    Stage,
+    cost_of,
+    recipe_of,
+    running_costs,
+)
 from qbisect.search import frontier
 from qbisect.search.objective import Objective
 from qbisect.search.trials import Moves, Trial, Trials
@@ -76,7 +86,7 @@ class Ranking:
     def order(self) -> Moves:
         """As far as `most_cost` allows."""
         whole = self.whole
-        return whole[: sum(cost <= self.most_cost for cost in accumulate(move.cost for move in whole))]
+        return whole[: sum(cost <= self.most_cost for cost in running_costs(whole)[1:])]
 
     def add_last_resorts(self) -> None:
         self._gains |= {move: move.gain for move in self._proposed(self.last_resorts, self._draft)}
@@ -91,7 +101,7 @@ class Ranking:
     def beyond(self, cost: float) -> Moves:
         """The shortest plan that costs more."""
         order = self.order
-        return order[: 1 + sum(total <= cost for total in accumulate(move.cost for move in order))]
+        return order[: 1 + sum(total <= cost for total in running_costs(order)[1:])]
 
     def rows(self, *plans: Sequence[Move]) -> list[Rows]:
         new = {frozenset(moves): tuple(moves) for moves in plans if frozenset(moves) not in self.points}
@@ -279,7 +289,7 @@ class Ranking:
 def _by_worth(gains: Mapping[Move, float]) -> Iterator[Move]:
     """Next comes the move with the most gain for what is left to pay of its cost."""
     moves, gain, left = list(gains), np.array([*gains.values()]), np.array([move.cost for move in gains], float)
-    least, waiting, sharing = left * 1e-6, np.ones(len(moves), bool), defaultdict(list)
+    least, waiting, sharing = left * LEAST_LEFT, np.ones(len(moves), bool), defaultdict(list)
     for at, move in enumerate(moves):
         for name in move.shared:
             sharing[name].append(at)

@@ -61,6 +61,26 @@ def test_what_a_quantizer_leaves_in_float_or_the_npu_lacks_is_put_into_ops_that_
 
 
 @needs_qnn
+@pytest.mark.parametrize("term", [np.linspace(-4, 4, 8).reshape(8, 1, 1), 3.0], ids=["by channel", "one number"])
+def test_a_constant_behind_a_transposed_conv_is_not_lost(tmp_path, term):
+    net = Net(x=[1, 8, 8, 8])
+    larger = net("ConvTranspose", "x", net.random.normal(size=(8, 8, 2, 2)) / 4, kernel_shape=[2, 2], strides=[2, 2])
+    twins = make_twins(tmp_path, net.model(net("Add", larger, term)), per_channel=True)
+    assert run_inline(**twins.options(target="qnn", metric="sqnr", goal=30))["verdict"] == "healthy"
+    assert db_on_the_npu(twins) > 30
+
+
+@needs_qnn
+def test_a_dead_channel_gives_no_wild_values(tmp_path):
+    net = Net(x=[1, 32, 8, 8])
+    sizes = np.where(np.arange(32) % 2, 10.0 ** -np.linspace(4, 12, 32), 1).reshape(-1, 1, 1, 1)
+    y = net("Conv", "x", net.random.normal(size=(32, 1, 5, 5)) * sizes, sizes.ravel(), group=32, pads=[2] * 4)
+    twins = make_twins(tmp_path, net.model(y), per_channel=True)
+    assert run_inline(**twins.options(target="qnn", metric="sqnr", goal=25))["verdict"] == "healthy"
+    assert db_on_the_npu(twins) > 25
+
+
+@needs_qnn
 def test_an_op_that_the_npu_cannot_run_is_named(tmp_path):
     net = Net(x=[1, 8, 8, 8])
     twins = make_twins(tmp_path, net.model(net.conv(net("Acosh", net("Add", net.conv("x"), 9.0), name="odd"))))

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,12 @@ from qbisect.backends.horizon.pinning import (
     pinned_config,
     pinned_model,
 )
-from qbisect.backends.horizon.remedies import Asymmetric, Gates, Pinning, Settings
+from qbisect.backends.horizon.remedies import Asymmetric, Dips, Gates, Pinning, Settings
 from qbisect.backends.horizon.restructuring import COPY, is_pinned
 from qbisect.backends.horizon.rewriting import REMAINDER, REWRITTEN_MODEL, SUM, Rewrite, Rewriter, name_nodes_as
 from qbisect.backends.horizon.rules import Rules
 from qbisect.backends.horizon.source import BuildSource
+from qbisect.backends.horizon.splits import dip_quantizers
 from qbisect.backends.horizon.staleness import find_build
 from qbisect.backends.protocols import Int16Option, Toolchain
 from qbisect.backends.qdq import QdqBackend
@@ -85,7 +86,7 @@ class HbMapper(QdqBackend):
 
     name, file, has_latency, costs_are_us = "hb_mapper", "hb_mapper.yaml", True, True
     outputs, dialects = (FITTED, REWRITTEN_MODEL), ("hz_calibration",)
-    own_remedies = (Settings(), Pinning(), Gates(), Asymmetric())
+    own_remedies = (Settings(), Pinning(), Dips(), Gates(), Asymmetric())
     float_model: onnx.ModelProto = field(default_factory=onnx.ModelProto)
     chip: Chip = X5
     wide: str = "int16"
@@ -149,7 +150,8 @@ class HbMapper(QdqBackend):
     def int16_options(self, quant: QuantModel) -> list[Int16Option]:
         if not self.chip.has_int16 and (self.timed or is_pinned(quant)):  # nothing tells the latency on the CPU
             return []
-        options = self.rules(quant).int16_options()
+        dips = dip_quantizers(quant)
+        options = [each for each in self.rules(quant).int16_options() if each.quantizers[0].tensor_id not in dips]
         if self.reads_integers:
             options = [
                 each for each in options if not any(feeds_an_output(quant, q.tensor_id) for q in each.quantizers)
@@ -164,6 +166,9 @@ class HbMapper(QdqBackend):
 
     def takes_new_weights(self, quant: QuantModel) -> bool:
         return bool(self.build and self.build.config) or super().takes_new_weights(quant)
+
+    def fixed_ranges(self, quant: QuantModel) -> Collection[str]:
+        return dip_quantizers(quant)
 
     def toolchain(self, evaluator: Evaluator, pair: Pair) -> Toolchain:
         if not (self.build and self.builds and evaluator.executor.pool.offers(vendor.Toolchain.resource)):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
+from qbisect.backends.horizon.splits import dip_quantizers
 from qbisect.backends.horizon.symmetric import CLAMPS, PASSING, TABLES, takes_offset
 from qbisect.model.dialects.hz_calibration import CALIBRATION
 from qbisect.model.graphs import Topology, attributes, data_inputs
@@ -21,10 +22,11 @@ Linked = Sequence[Quantizer]
 def candidates(quant: QuantModel) -> Iterator[tuple[Linked, set[str]]]:
     """The quantizers that would share one range, and those of their tensors that must then be padded."""
     topology, outputs = Topology(quant.source.graph), set(output_names(quant.graph))
-    one_sided, kept = set[str](), quant.applied.spans
+    one_sided, kept, dips = set[str](), quant.applied.spans, dip_quantizers(quant)
     for node in quant.source.graph.node:
         inputs = data_inputs(node) if node.op_type in (*PASSING, CALIBRATION) else node.input
         keeps = node.op_type in (*PASSING, CALIBRATION, "Add") and one_sided.issuperset(inputs)
+        keeps = keeps or (node.op_type == "Conv" and node.input[0] in dips)  # it is small beside its Relu
         if keeps or (node.op_type in TABLES and node.op_type != "Tanh"):
             one_sided.update(node.output)
     for linked in quant.linked_quantizers:

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import numpy as np
 
 from qbisect.backends.horizon.compiler import Compiler
 from qbisect.backends.horizon.offsets import Linked, candidates, with_offsets
-from qbisect.backends.horizon.restructuring import gated_convs, is_pinned, plain, with_gates_apart
+from qbisect.backends.horizon.restructuring import is_pinned, plain
+from qbisect.backends.horizon.rules import Rules
+from qbisect.backends.horizon.splits import Form, Split, splittable, with_splits
 from qbisect.backends.protocols import Backend
 from qbisect.diagnose.findings import Findings
 from qbisect.model.quant_model import QuantModel
@@ -53,17 +55,21 @@ class Gates(Remedy):
     """A HardSwish or SiLU as `x * gate(x)`, so that its channels can be equalised."""
 
     name, cures, changes_weights, stage = "gates", ("rounding",), True, Stage.REWRITE
+    form: ClassVar[Form] = Split.as_gate
     most_even: float = 1.0  # the range of a typical channel over the widest, up to which a split may gain
 
     def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
         if not (super().in_round(names, remakes) and Equalise.name in names):
             return None
-        return Gates(1 / 3 if Asymmetric.name in names else 1)  # a split loses the offset's half step, and rounds more
+        return replace(self, most_even=1 / 3 if Asymmetric.name in names else 1)  # a split rounds once more
 
     def propose(self, findings: Findings, backend: Backend) -> list[Move]:
-        quant, found = findings.evaluator.quant, gated_convs(findings.evaluator.quant)
+        quant, found = findings.evaluator.quant, splittable(findings.evaluator.quant)
         outputs, samples = [around[1] for around in found.values()], preview_samples(findings.evaluator.samples)
-        spreads = channel_spreads(findings.evaluator, outputs, samples) if found else {}
+        spreads, rules = (
+            channel_spreads(findings.evaluator, outputs, samples) if found else {},
+            cast("HbMapper", backend).rules(quant),
+        )
 
         def evenness(tensor_id: str) -> float:
             ranges = np.abs(spreads[tensor_id][:, :2]).max(axis=(0, 1))
@@ -72,7 +78,8 @@ class Gates(Remedy):
         return [
             Move(
                 Recipe.of((Format(each, self.name) for each in around), [Step(self.name, node)]),
-                cast("HbMapper", backend).rules(quant).gate_cost(around[0]),
+                rules.split_cost(around[0]) + self._more_cost(rules, around[0]),
+                shared={node: rules.split_cost(around[0])},
                 precedes=True,
             )
             for node, around in found.items()
@@ -80,14 +87,32 @@ class Gates(Remedy):
         ]
 
     def apply(self, draft: Draft, recipe: Recipe) -> Draft:
-        around = {node: ids for node, ids in gated_convs(draft.quant).items() if node in recipe.choices(self.name)}
-        quant = with_gates_apart(draft.quant, cast("HbMapper", draft.backend).float_model, around)
+        around = {node: ids for node, ids in splittable(draft.quant).items() if node in recipe.choices(self.name)}
+        quant = with_splits(draft.quant, cast("HbMapper", draft.backend).float_model, around, type(self).form)
         return draft.on(noting(quant, self.name, (each for ids in around.values() for each in ids)))
 
     def done(self, name: str) -> str:
         return tr(
             "The plan computes this activation's gate with a copy of its Conv, so that its channels can be scaled."
         )
+
+    def _more_cost(self, rules: Rules, tensor_id: str) -> float:
+        return 0
+
+
+class Dips(Gates):
+    """The same as `Relu(x) + dip(x)`, which can be asymmetric too. Where a plan has both, this one counts."""
+
+    name, form = "dips", Split.as_dip
+
+    def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
+        return super().in_round(names, remakes) if Asymmetric.name in names else None
+
+    def done(self, name: str) -> str:
+        return tr("The plan computes this activation as a Relu and a small rest, so that its channels can be scaled.")
+
+    def _more_cost(self, rules: Rules, tensor_id: str) -> float:
+        return rules.pass_cost([tensor_id])
 
 
 class Asymmetric(Remedy):
@@ -103,7 +128,7 @@ class Asymmetric(Remedy):
         return [
             Move(
                 Recipe.of((Format(q.tensor_id, self.name) for q in linked), [Step(self.name, linked[0].tensor)]),
-                cast("HbMapper", backend).rules(quant).padding_cost(padded),
+                cast("HbMapper", backend).rules(quant).pass_cost(padded),
             )
             for linked, padded in self._candidates(quant, backend)
             if padded

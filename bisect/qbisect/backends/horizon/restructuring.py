@@ -1,15 +1,14 @@
 """Rewrites of a calibrated model that keep its float function. Each gives a new quantized model."""
 
-from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from qbisect.backends.horizon.chips import Chip
 from qbisect.backends.horizon.symmetric import INT16
-from qbisect.model.calibrated import calibration_node, qparams_of, set_qparams, weights_node, weights_qparams
+from qbisect.model.calibrated import calibration_node, qparams_of, set_qparams, weights_qparams
 from qbisect.model.dialects import hz_calibration
 from qbisect.model.dialects.hz_calibration import CALIBRATION
 from qbisect.model.graphs import (
@@ -29,8 +28,7 @@ from qbisect_workers.graph.edits import Nv12Params, QuantParams
 
 INT8 = QuantParams((1.0,), (0,), 8, True)
 LARGE_OUTPUT = 2**15  # values. Halving a smaller one saves under 10 us.
-SIGMOID_RANGE = 5.49897  # that hb_mapper gives the input of a Sigmoid in int8
-GATE, COPY = "/gate", "/copy"
+COPY = "/copy"
 PINNED = Format("", "pinned")  # the record of a quantized model that ships as a calibrated model
 
 
@@ -58,73 +56,17 @@ def plain(quant: QuantModel, float_model: onnx.ModelProto, chip: Chip, int16_out
         _narrow_outputs(model, quant.topology)
     topology, nodes = Topology(model.graph), []
     for node in model.graph.node:
-        if node.op_type == "Conv" and not any(node.input[2:]) and (weights := _constant(topology, node.input[1])):
+        if node.op_type == "Conv" and not any(node.input[2:]) and (weights := own_constant(topology, node.input[1])):
             node.input[2:] = [add_constant(model.graph, f"{node.output[0]}/bias", np.zeros(weights.dims[0], "f"))]
         for index, name in enumerate(node.input if node.op_type in chip.no_int16_input else ()):
             feeder = topology.producers.get(topology.origin(name, MOVING_OPS - {"Concat"}))
-            qparams = _narrow_qparams(feeder) if feeder and feeder.input[0] not in topology.constants else None
+            qparams = narrow_qparams(feeder) if feeder and feeder.input[0] not in topology.constants else None
             if feeder and qparams and {r.op_type for r in topology.readers[feeder.output[0]]} - {*chip.no_int16_input}:
                 nodes.append(calibration_node(name, f"{node.output[0]}{'/' * index}{COPY}", qparams))
                 node.input[index] = nodes[-1].output[0]
         nodes.append(node)
     replace_nodes(model.graph, nodes)
-    return _pinned(model, quant, float_model)
-
-
-def gated_convs(quant: QuantModel) -> dict[str, tuple[str, ...]]:
-    """The HardSwish and SiLU nodes that alone read a Conv, each with the tensor ids around it and those of its gate."""
-    topology, found = Topology(quant.source.graph), dict[str, tuple[str, ...]]()
-    for node in (node for node in quant.source.graph.node if node.op_type in ("HzHardSwish", "HzSwish")):
-        before, after = topology.producers.get(node.input[0]), topology.readers[node.output[0]]
-        conv = topology.producers.get(before.input[0]) if before and _narrow_qparams(before) else None
-        if conv and conv.op_type == "Conv" and len(after) == 1 and _narrow_qparams(after[0]):
-            alone = len(topology.readers[node.input[0]]) == len(topology.readers[conv.output[0]]) == 1
-            if alone and len(conv.input) == 3 and all(_constant(topology, name) for name in conv.input[1:]):
-                gate = f"{node.name}{GATE}_calibrated", f"{node.name}{GATE}/input_calibrated"
-                found[node.name] = node.input[0], after[0].output[0], *gate
-    return found
-
-
-def with_gates_apart(quant: QuantModel, float_model: onnx.ModelProto, names: Collection[str]) -> QuantModel:
-    """Both functions are `x * gate(x)`. With a copy of the Conv for the gate, x may be equalised.
-
-    Conv -> HardSwish      becomes      Conv / 6 ----------------+-> Mul
-                                        Conv + 3 -> Clip(0, 6) --+
-    """
-    model = copy_of(quant.source)
-    topology, nodes = Topology(model.graph), list[onnx.NodeProto]()
-    for node in model.graph.node:
-        nodes += _gate_apart(model, topology, node) if node.name in names else [node]
-    replace_nodes(model.graph, nodes)
-    return _pinned(model, quant, float_model)
-
-
-def _gate_apart(model: onnx.ModelProto, topology: Topology, node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    rounding = topology.producers[node.input[0]]
-    conv, name, hard = topology.producers[rounding.input[0]], node.name + GATE, node.op_type == "HzHardSwish"
-    weights, bias = (topology.array(topology.origin(each, (CALIBRATION,))) for each in conv.input[1:])
-
-    def constant(role: str, values: np.ndarray | float) -> str:
-        return add_constant(model.graph, f"{name}/{role}", np.asarray(values, np.float32))
-
-    def rounded(source: str, qparams: QuantParams) -> onnx.NodeProto:
-        return calibration_node(source, f"{source}_calibrated", qparams)
-
-    given = attributes(conv)
-    yield (held := weights_node(constant("weights", weights), weights, given.get("group", 1)))
-    inputs = [conv.input[0], held.output[0], constant("bias", bias + 3 * hard)]
-    yield helper.make_node("Conv", inputs, [f"{name}/input"], conv.name + GATE, **given)
-    if hard:
-        yield helper.make_node("Clip", [f"{name}/input", constant("low", 0), constant("high", 6)], [name], name)
-        for each, values in zip(conv.input[1:], (weights, bias), strict=True):
-            _set(topology, each, values / 6)
-        sixths = {each: qparams_of(topology.producers[each]) for each in (conv.input[1], node.input[0])}
-        set_qparams(model, {at: replace(g, scales=tuple(s / 6 for s in g.scales)) for at, g in sixths.items() if g})
-    else:
-        yield rounded(f"{name}/input", INT8.holding(0, SIGMOID_RANGE))
-        yield helper.make_node("Sigmoid", [f"{name}/input_calibrated"], [name], name)
-    yield rounded(name, INT8.holding(0, 6 if hard else 1))
-    yield helper.make_node("Mul", [node.input[0], f"{name}_calibrated"], node.output, node.name)
+    return pinned(model, quant, float_model)
 
 
 def _undo_channel_ranges(model: onnx.ModelProto) -> None:
@@ -137,7 +79,7 @@ def _undo_channel_ranges(model: onnx.ModelProto) -> None:
             groups = attributes(conv).get("group", 1)
             by_input = weights.reshape(groups, -1, weights.shape[1], weights[0, 0].size)
             weights = (by_input / factors.reshape(groups, 1, -1, 1)).reshape(weights.shape)
-            _set(topology, conv.input[1], weights)
+            set_constant(topology, conv.input[1], weights)
             qparams_by_id[conv.input[1]] = weights_qparams(weights)
     set_qparams(model, qparams_by_id)
 
@@ -188,23 +130,23 @@ def reach(topology: Topology, conv: onnx.NodeProto, read: QuantParams) -> float:
     return float(np.abs(weights).reshape(len(weights), -1).sum(axis=1).max() * np.abs(read.bounds).max() + bias)
 
 
-def _narrow_qparams(node: onnx.NodeProto) -> QuantParams | None:
+def narrow_qparams(node: onnx.NodeProto) -> QuantParams | None:
     qparams = qparams_of(node)
     return qparams if qparams and qparams.bits == 8 else None
 
 
-def _constant(topology: Topology, name: str) -> onnx.TensorProto | None:
+def own_constant(topology: Topology, name: str) -> onnx.TensorProto | None:
     """One that no other node reads."""
     stored = topology.origin(name, (CALIBRATION,))
     return topology.constants.get(stored) if len(topology.users(stored, (CALIBRATION,))) == 1 else None
 
 
-def _set(topology: Topology, name: str, values: np.ndarray) -> None:
+def set_constant(topology: Topology, name: str, values: np.ndarray) -> None:
     stored = topology.origin(name, (CALIBRATION,))
     topology.constants[stored].CopyFrom(numpy_helper.from_array(values.astype(np.float32), stored))
 
 
-def _pinned(model: onnx.ModelProto, before: QuantModel, float_model: onnx.ModelProto) -> QuantModel:
+def pinned(model: onnx.ModelProto, before: QuantModel, float_model: onnx.ModelProto) -> QuantModel:
     drop_unused(model.graph)
     applied = Recipe.union([before.applied, Recipe.of([PINNED])])
     return replace(read_like(model, before, float_model), applied=applied)

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 import onnx
 
 from qbisect.backends.horizon.chips import Chip
-from qbisect.backends.horizon.restructuring import GATE, is_pinned
+from qbisect.backends.horizon.restructuring import is_pinned
 from qbisect.backends.horizon.rewriting import takes_no_int16
+from qbisect.backends.horizon.splits import GATE
 from qbisect.backends.protocols import Int16Option
 from qbisect.model.graphs import Topology, attributes
 from qbisect.model.layers import PREPROCESSING
@@ -49,12 +50,13 @@ class Rules:
             return None
         return self._conv_us(node) + _pass_us(4 * self._size(node.output[0]))
 
-    def gate_cost(self, tensor_id: str) -> float:
-        """Of running the Conv before this tensor twice, and multiplying the two."""
+    def split_cost(self, tensor_id: str) -> float:
+        """Of running the Conv before this tensor twice, and joining the two."""
         conv = self.quant.topology.producers[self.quant.topology.origin(tensor_id)]
         return self._conv_us(conv) + _pass_us(2 * self._size(tensor_id))
 
-    def padding_cost(self, tensor_ids: Collection[str]) -> float:
+    def pass_cost(self, tensor_ids: Collection[str]) -> float:
+        """Of one more op over each of these tensors, such as a Pad."""
         return sum(_pass_us(self._size(tensor_id)) for tensor_id in tensor_ids)
 
     def _int16_groups(self) -> list[Int16Option]:

@@ -16,7 +16,7 @@ from onnx import helper
 
 from qbisect.model.calibrated import calibration_node, dequantize_node, qparams_of, quantize_node, weights_node
 from qbisect.model.dialects.hz_calibration import CALIBRATION
-from qbisect.model.dialects.hz_ops import DOMAIN, in_standard_ops
+from qbisect.model.dialects.hz_ops import DIP, DOMAIN, in_standard_ops
 from qbisect.model.graphs import MOVING_OPS, Topology, add_constant, attributes, data_inputs, replace_nodes
 from qbisect.model.useful import possible_range
 from qbisect_workers.graph.edits import QuantParams
@@ -66,7 +66,7 @@ class _Lowering:
         if node.output[0] in self._qparams and node.input[0] not in self._topology.constants:
             self._quantizer(node, self._qparams[node.output[0]])
             return
-        if node.op_type in TABLES and self._table(node):
+        if node.op_type in (*TABLES, DIP) and self._table(node):
             return
         if node.op_type in PASSING and len({self._offsets[name] for name in data_inputs(node)}) == 1:
             self._offsets.update(dict.fromkeys(node.output, offsets[0]))
@@ -114,7 +114,9 @@ class _Lowering:
     def _table(self, node: onnx.NodeProto) -> bool:
         source, output = node.input[0], node.output[0]
         before, (after, *others) = self._qparams.get(source), self._behind(output) or [None]
-        if others or not (before and after and before.bits == after.bits == 8 and (_offset(before) or _offset(after))):
+        if others or not (before and after and before.bits == after.bits == 8):
+            return False
+        if not (_offset(before) or _offset(after) or node.op_type == DIP):  # hb_mapper has a table of its own
             return False
         values = np.arange(-128, 128) * before.step - _offset(before)
         table = _stored(after).encode(self._computed(node, values) + _offset(after))

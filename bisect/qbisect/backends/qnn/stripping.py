@@ -42,9 +42,27 @@ def stripped(mixed: onnx.ModelProto) -> Stripped:
     nodes += (onnx.helper.make_node("Identity", [sources[name]], [name]) for name in outputs if name in sources)
     replace_nodes(model.graph, nodes)
     drop_unused(model.graph)
+    _fold_biases(model.graph)
     return Stripped(
         _with_gelus(_without_batch_norms(model)), qparams, {name: codes[name] for name in outputs if name in codes}
     )
+
+
+def _fold_biases(graph: onnx.GraphProto) -> None:
+    """The HTP's compiler loses a constant that is added to the output of a ConvTranspose. As its bias, it stays."""
+    topology = Topology(graph)
+    for layer in (node for node in graph.node if node.op_type == "ConvTranspose"):
+        add, *others = topology.readers[layer.output[0]] or [None]
+        terms = [name for name in add.input if name in topology.constants] if add and add.op_type == "Add" else []
+        if others or not (add and terms and topology.constants.keys() >= set(filter(None, layer.input[1:]))):
+            continue
+        term, weights = topology.array(terms[0]), topology.array(layer.input[1])
+        shape = (1, weights.shape[1] * attributes(layer).get("group", 1), *[1] * (weights.ndim - 2))
+        if np.broadcast_shapes(term.shape, shape) == shape:
+            bias = np.broadcast_to(term, shape).ravel() + sum(map(topology.array, filter(None, layer.input[2:])))
+            layer.input[2:] = [add_constant(graph, f"{add.output[0]}_bias", bias)]
+            layer.output[0], add.output[0] = add.output[0], f"{add.output[0]}_unused"
+    drop_unused(graph)
 
 
 def _with_gelus(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -22,6 +22,8 @@ from qbisect_workers.graph.edits import QuantParams
 Measure = Callable[[Collection[str]], Mapping[str, Span]]  # the ranges of those tensors that hold floats
 
 NARROW = 8
+# From a layer's sums to its output's codes. Under about 2 ** -31, as in a dead channel, the HTP gives wild values.
+LEAST_MULTIPLIER = 2**-22
 NORMS = ("InstanceNormalization", "LayerNormalization")
 SETTINGS_FOLLOW = ("Clip", "Dropout", "Pad", "Range", "Resize", "Upsample")  # only their first input is data
 
@@ -135,6 +137,10 @@ class _Rewriter:
             own = self._constants.get(inputs[at])
             if at == 1 and node.op_type in LEARNED_OPS:
                 found[at] = own if own and (len(own.scales) == 1 or own.symmetric) else _by_channel(node, values)
+                if self._grids.keys() >= {inputs[0], node.output[0]}:
+                    read, written = (_at(bits, self._grids[name]).step for name in (inputs[0], node.output[0]))
+                    scales = np.maximum(found[at].scales, LEAST_MULTIPLIER * written / read).astype(np.float32)
+                    found[at] = replace(found[at], scales=tuple(scales.tolist()))
             elif at == 1 and node.op_type in NORMS:
                 found[at] = _unsigned(NARROW, values.min(), values.max())
             elif at == 2 and node.op_type in LEARNED_OPS + NORMS and 1 in found and inputs[0] in self._grids:

@@ -16,6 +16,7 @@ from qbisect.errors import Unreadable, listing
 from qbisect.model.graphs import Topology, add_constant, attributes, copy_of, replace_nodes
 
 DOMAIN = "horizon"
+DIP = "Dip"  # ours, and built as a table: what a HardSwish or a SiLU has less than a Relu
 CONTRIB = "com.microsoft"  # onnxruntime has a GridSample there for any opset; ONNX's own needs 16
 
 
@@ -64,6 +65,13 @@ def _gelu(op: _Spelling) -> str:
     else:
         curve = op("Erf", op("Div", op.x, math.sqrt(2)))
     return op("Mul", op("Mul", op.x, op("Add", curve, 1.0)), 0.5)
+
+
+def _dip(op: _Spelling) -> str:
+    is_hard = op.given["of"] == "HzHardSwish"
+    edge = 3.0 if is_hard else 16.0  # beyond it, the dip is 0
+    x = op("Neg", op("Abs", op("Clip", op.x, -edge, edge)))
+    return op("Mul", x, op("HardSigmoid", x, alpha=1 / 6, beta=0.5) if is_hard else op("Sigmoid", x))
 
 
 def _rsqrt(op: _Spelling) -> str:
@@ -152,6 +160,7 @@ def _axpy(op: _Spelling) -> str:
 
 
 SPELLINGS: dict[str, Callable[[_Spelling], str]] = {
+    DIP: _dip,
     "GridSample": lambda op: _sampled(op, op.node.input[1], op.sizes(1)[1:3], **op.given),
     "HzAxpy": _axpy,
     "HzChannelShuffle": _channel_shuffle,
