@@ -171,6 +171,11 @@ class CachedExecutor:
         if self.pool.size > 1 and not self._scope.is_over:
             self._threads_ahead.submit(copy_context().run, _within, self._ahead, job)
 
+    def speculate(self, jobs: Sequence[Callable[[], object]]) -> None:
+        """As `ahead`, for jobs of which most will be wasted, the likeliest first. Two workers are left for the rest."""
+        for job in jobs[: max(self.pool.size - 2, 0)]:
+            self.ahead(job)
+
     def drop_ahead(self) -> None:
         """Ends the jobs that were given to `ahead` so far. A task of theirs goes on until its worker is needed."""
         self._ahead.has_ended, self._ahead = True, Scope(True, self._all)

@@ -25,6 +25,7 @@ from qbisect.model.recipe import Recipe
 from qbisect.remedies import rounds_named
 from qbisect.remedies.protocol import Move, Remedy
 from qbisect.remedies.user_overrides import UserOverrides, kept_in_float
+from qbisect.samples.mirrors import with_mirrors
 from qbisect.samples.split import Split
 from qbisect.wording import tr
 from qbisect_workers.tasks.blobs import Catalog, unpack
@@ -69,6 +70,7 @@ def open_inputs(
     split, labelled = open_samples(job, pair.float_model, pair.quant.graph, source, catalog)
     pair = pair.sized_for(split.shapes)
     _check_first_sample(pair, split, catalog)
+    split = with_mirrors(split, pair.inputs, catalog)
     task = open_task(job, metric, pair, catalog, split, labelled)
     output_folder.check_not_overwritten(job.output, [backend.file, *backend.outputs], source.user_files)
     return Inputs(

@@ -137,11 +137,16 @@ def unseen_samples(samples: Split) -> tuple[str, ...]:
 
 
 def fit_samples(samples: Split) -> tuple[str, ...]:
-    unseen = {samples.scenes[sample] for sample in unseen_samples(samples)}
-    return tuple(s for s in samples.calibration if samples.scenes.get(s) not in unseen) or samples.search
+    return tuple(each for sample in _seen(samples) for each in (sample, samples.mirrors.get(sample)) if each)
 
 
 def preview_samples(samples: Split) -> tuple[str, ...]:
     """Fewer, and where there are enough, none of the search's. An estimate then shows how new samples are clipped."""
-    spare = spaced(samples.others, max(len(samples.search), PREVIEWED)) if len(samples.others) >= PREVIEWED else ()
-    return (*spare, *samples.steps) if spare else fit_samples(samples)
+    if len(samples.others) < PREVIEWED:
+        return _seen(samples)
+    return *spaced(samples.others, max(len(samples.search), PREVIEWED)), *samples.steps
+
+
+def _seen(samples: Split) -> tuple[str, ...]:
+    unseen = {samples.scenes[sample] for sample in unseen_samples(samples)}
+    return tuple(s for s in samples.calibration if samples.scenes.get(s) not in unseen) or samples.search

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
@@ -50,6 +50,7 @@ class Split:
     masked: tuple[str, ...] = ()  # the inputs that the mask may be for
     decoder: Decoder | None = None
     steps: tuple[str, ...] = ()  # of a decoder: one token after a full cache. They calibrate, and are timed.
+    mirrors: Mapping[str, str] = field(default_factory=dict)  # by the image
 
     @cached_property
     def names(self) -> dict[str, str]:

@@ -66,9 +66,9 @@ class Limit:
             if used_up or known == len(order) or self._trials.toolchain.budget <= KEPT:
                 break
             lengths = [n for n in _steps(costs) if n > known and (not slow or costs[n] < slow[0] * (1 - 1e-9))]
-            if lengths:
-                wanted, left = self._guess(costs[-1]), left - 1
-                nearest = sorted(lengths, key=lambda n: abs(costs[n] - wanted))
+            nearest = sorted(lengths, key=lambda n: abs(costs[n] - self._guess(costs[-1])))
+            if nearest and (not fast or ranking.gains_enough(known, nearest[0])):
+                left -= 1
                 self._time(base, ranking, [order[:length] for length in nearest], order[:known])
             elif self._trials.toolchain.simulates and slow and self._most - fast_ratio > SLACK:
                 between = order[known : max(int(np.searchsorted(costs, slow[0] * (1 - 1e-9))), known + 1)]
@@ -100,11 +100,10 @@ class Limit:
         return fast + (1 + (self._most - 1) * (1 + USED_UP) / 2 - fast_ratio) / (slope or math.inf)
 
     def _time(self, base: Recipe, ranking: Ranking, plans: list[Moves], fitting: Moves) -> None:
-        """The first of some plans. Idle workers build what may come next: the longest that fits, and the others."""
-        trials, executor = self._trials, self._trials.evaluator.executor
-        others = plans[1 : executor.pool.size - 1]
-        for job in (partial(trials.building, base, fitting), *(partial(trials.timing, base, m) for m in others)):
-            executor.ahead(job)
+        """The first of some plans. Spare workers build what may come next: the others, and the longest that fits."""
+        trials = self._trials
+        others = [partial(trials.timing, base, moves) for moves in plans[1:]]
+        trials.evaluator.executor.speculate([*others[:2], partial(trials.building, base, fitting), *others[2:]])
         if not ranking.ban(trial := trials.timed(base, plans[0])):
             self.note(trial)
 

@@ -140,6 +140,11 @@ class Ranking:
         lost = list(accumulate(max(gain, 0) for _, gain in reversed(ranked)))
         return self.order[: sum(gain > NEGLIGIBLE * floor for gain in lost)]
 
+    def gains_enough(self, length: int, longer: int) -> bool:
+        """Whether the longer plan is worth a build."""
+        gains = [max(gain, 0) for _, gain in self._ranked()]
+        return sum(gains[length:longer]) >= NEGLIGIBLE * sum(gains[length:])
+
     def resolve(self, share: float, is_short: Callable[[Rows], bool] = lambda _: False) -> int:
         """Make the order exact for this share of the way to all moves. Returns about how many moves that takes."""
         if not (self._group_of and self.whole):

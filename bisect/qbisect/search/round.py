@@ -145,8 +145,8 @@ class Round:
     def _built(self, moves: Moves) -> Trial | None:
         """Idle workers build the plan that comes next if this one falls just short."""
         trials, longer = self._trials, self._ranked.beyond((1 + FINE_ENOUGH) * cost_of(moves))
-        if trials.evaluator.executor.pool.size > 2 and trials.toolchain.budget > 1:
-            trials.evaluator.executor.ahead(partial(trials.building, self.base, longer))
+        if trials.toolchain.budget > 1:
+            trials.evaluator.executor.speculate([partial(trials.building, self.base, longer)])
         return trials.built(self.base, moves)
 
     def _rules_out(self, trial: Trial) -> bool:

@@ -68,8 +68,10 @@ class Search:
                 return
         if self._remedies and inputs.job.time_limit:
             self._quick_gains(self._remedies[-1])
+        trials, ahead = self.trials, self.trials.evaluator.executor.ahead
         if self.limit.limit_us:
-            self.trials.evaluator.executor.ahead(lambda: self.trials.quick_given)
+            ahead(lambda: trials.quick_given)
+        ahead(lambda: trials.rows(trials.given.artefact.probe, trials.evaluator.samples.holdout))  # for the report
         self._diagnose()
         for at, remedies in enumerate(self._remedies, 1):
             self._round(remedies, is_last=at == len(self._remedies))

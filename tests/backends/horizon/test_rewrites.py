@@ -14,7 +14,7 @@ from qbisect.backends import toolchains_for
 from qbisect.backends.horizon.integer import output_scales
 from qbisect.backends.horizon.offsets import candidates
 from qbisect.backends.horizon.pinning import pinned_model
-from qbisect.backends.horizon.restructuring import gated_convs
+from qbisect.backends.horizon.splits import splittable
 from qbisect.backends.simulation import as_simulated
 from qbisect.evaluate.evaluator import Evaluator
 from qbisect.evaluate.executor import CachedExecutor
@@ -51,7 +51,7 @@ def plan(drafts, *rewrites, widths="int8"):
     """The model with these rewrites wherever they can be made, and its formats."""
     steps = [Step("pinned"), Step("equalise"), Step("least_error", "256")]
     quant = drafts.of(Recipe.of(steps=steps[:1]))[0].quant
-    steps += [Step("gates", node) for node in gated_convs(quant) if "gates" in rewrites]
+    steps += [Step(form, node) for form in ("gates", "dips") if form in rewrites for node in splittable(quant)]
     steps += [Step("asymmetric", linked[0].tensor) for linked, _ in candidates(quant) if "padded" in rewrites]
     steps += [Step("asymmetric")] if "asymmetric" in rewrites else []
     options = drafts.given.backend.int16_options(drafts.of(Recipe.of(steps=steps))[0].quant)[WIDTHS[widths]]
@@ -92,20 +92,23 @@ def integer_ops(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["every_op", "uneven_all16", "uneven_per_channel", "two_pictures"])
-def test_rewrites_and_equalising_keep_the_float_function(build, tmp_path, name):
+@pytest.mark.parametrize("form", ["gates", "dips"])
+def test_rewrites_and_equalising_keep_the_float_function(build, tmp_path, name, form):
     with drafting(build(name) / "model.yaml", tmp_path) as drafts:
-        quant, sample = plan(drafts, "gates", "padded")[0], first_sample(drafts)
-    assert len(quant.applied.steps_of("gates")) == (2 if name == "every_op" else 0)
+        quant, sample = plan(drafts, form, "padded")[0], first_sample(drafts)
+    assert len(quant.applied.steps_of(form)) == (2 if name == "every_op" else 0)
     assert any(each.remedy == "equalise" for each in quant.applied.formats)
     assert all(len(quantizer.qparams.scales) == 1 for quantizer in quant.quantizers)
     assert sqnr_db(outputs(drafts.given.quant, sample), outputs(quant, sample)) > 80
 
 
 @pytest.mark.parametrize("widths", WIDTHS)
-@pytest.mark.parametrize("name", ["every_op", "uneven"])
-def test_symmetric_quantizers_with_offsets_compute_what_asymmetric_ones_do(build, tmp_path, integer_ops, name, widths):
+@pytest.mark.parametrize(("name", "form"), [("every_op", ""), ("every_op", "dips"), ("uneven", "")])
+def test_symmetric_quantizers_with_offsets_compute_what_asymmetric_ones_do(
+    build, tmp_path, integer_ops, name, form, widths
+):
     with drafting(build(name) / "model.yaml", tmp_path) as drafts:
-        (quant, formats), sample = plan(drafts, "padded", widths=widths), first_sample(drafts)
+        (quant, formats), sample = plan(drafts, form, "padded", widths=widths), first_sample(drafts)
     assert any(not quantizer.qparams.signed for quantizer in quant.quantizers)
     model = pinned_model(quant, formats)
     model.graph.value_info.extend(quant.graph.graph.value_info)
@@ -118,9 +121,19 @@ def test_an_asymmetric_range_halves_the_step_behind_a_silu(build, tmp_path):
     with drafting(build("every_op") / "model.yaml", tmp_path) as drafts:
         (before, _), (after, _) = plan(drafts), plan(drafts, "padded")
     ratios = [
-        before.by_id[ids[1]].qparams.step / after.by_id[ids[1]].qparams.step for ids in gated_convs(before).values()
+        before.by_id[ids[1]].qparams.step / after.by_id[ids[1]].qparams.step for ids in splittable(before).values()
     ]
     assert max(ratios) > 1.7 and min(ratios) > 0.99
+
+
+def test_a_dip_keeps_the_asymmetric_range_that_a_gate_loses(build, tmp_path):
+    with drafting(build("every_op") / "model.yaml", tmp_path) as drafts:
+        outputs = [ids[1] for ids in splittable(plan(drafts)[0]).values()]
+        whole, gates, dips = (
+            {name for name in outputs if not plan(drafts, form, "padded")[0].by_id[name].qparams.signed}
+            for form in ("", "gates", "dips")
+        )
+    assert whole and dips == whole and not gates
 
 
 @pytest.fixture(params=["yolo11", "mobile"])
@@ -137,7 +150,8 @@ def test_every_rewrite_compiles_to_what_was_simulated_and_free_ones_add_no_step(
     evaluator, compiler = compiling.given.evaluator, compiling.given.toolchain
     given = compiler.given()
     cases = [(("asymmetric",), "int8"), (("gates",), "int8"), (("gates",), "int16"), (("padded",), "int8")]
-    for rewrites, widths in [*cases, (("padded",), "even"), (("gates", "padded"), "odd")]:
+    cases += [(("padded",), "even"), (("gates", "padded"), "odd"), (("dips", "padded"), "int8"), (("dips",), "odd")]
+    for rewrites, widths in cases:
         quant, formats = plan(compiling, *rewrites, widths=widths)
         built = compiler.build(quant, formats)
         assert not (built.objection or built.spoiled), (rewrites, widths)
