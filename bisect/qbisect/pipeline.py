@@ -30,7 +30,7 @@ from qbisect_workers.tasks.blobs import Catalog
 
 def run_job(job: Job, shown: Progress, user_overrides: UserOverrides | None = None) -> schema.Result:
     started, catalog = time.monotonic(), Catalog()
-    with speaking(job.lang), shared_weights(job):
+    with speaking(job.lang), shared_weights():
         try:
             with (
                 output_folder.claimed(job.output) as state,

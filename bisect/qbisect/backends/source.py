@@ -20,7 +20,6 @@ class Source:
     """One or two plain ONNX files. A backend whose compiler quantizes for itself has a subclass."""
 
     job: Job
-    keeps_models_whole = False  # for tools that read no weights from other files
 
     def models(
         self, executor: CachedExecutor | None, catalog: Catalog, samples_for: Callable[[onnx.ModelProto], Split]

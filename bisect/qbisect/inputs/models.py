@@ -3,7 +3,7 @@
 import errno
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -24,13 +24,11 @@ from qbisect_workers.tasks.blobs import Catalog
 
 
 @contextmanager
-def shared_weights(job: Job) -> Iterator[None]:
+def shared_weights() -> Iterator[None]:
     """For a whole job."""
     parent = Path(tempfile.gettempdir())
     try:
-        with ExitStack() as stack:
-            if not source_of(job).keeps_models_whole:
-                stack.enter_context(weights.kept_in(stack.enter_context(scratch_folder(parent))))
+        with scratch_folder(parent) as folder, weights.kept_in(folder):
             yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -67,10 +67,10 @@ def equalised(evaluator: Evaluator, samples: tuple[str, ...]) -> QuantModel:
 
 def channel_spreads(evaluator: Evaluator, tensors: Sequence[str], samples: tuple[str, ...]) -> dict[str, np.ndarray]:
     shares = (samples[first : first + SAMPLES_IN_A_TASK] for first in range(0, len(samples), SAMPLES_IN_A_TASK))
-    found = evaluator.executor.perform(
-        [ChannelSpread(evaluator.subject, some, tuple(tensors)) for some in shares], SAMPLES_IN_A_TASK
-    )
-    return {name: np.concatenate([each[name] for each in found]).astype(float) for name in tensors}
+    origins = {name: evaluator.quant.topology.origin(name) for name in tensors}
+    tasks = [ChannelSpread(evaluator.subject, some, tuple(sorted({*origins.values()}))) for some in shares]
+    found = evaluator.executor.perform(tasks, SAMPLES_IN_A_TASK)
+    return {name: np.concatenate([each[origin] for each in found]).astype(float) for name, origin in origins.items()}
 
 
 def _variance(spread: np.ndarray) -> np.ndarray:

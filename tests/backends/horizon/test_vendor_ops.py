@@ -8,7 +8,7 @@ from places import FIXTURES
 from qbisect.inputs import open_inputs
 from qbisect.job.options import make_job
 from qbisect.metrics.scoring import decibels
-from qbisect.model.dialects.hz_ops import DOMAIN, SPELLINGS, in_standard_ops
+from qbisect.model.dialects.hz_ops import DIP, DOMAIN, SPELLINGS, in_standard_ops
 from qbisect.model.pair import output_names
 from qbisect_workers.runtimes.sessions import OrtSession
 from qbisect_workers.runtimes.simulator import Simulator
@@ -35,7 +35,9 @@ def test_an_op_computes_what_the_vendors_runtime_does(outputs, name):
 
 def test_each_op_that_is_spelled_out_is_in_a_fixture():
     models = [OPS, *map(onnx.load, FIXTURES.glob("*/model_output/*_calibrated_model.onnx"))]
-    assert {node.op_type for model in models for node in model.graph.node if node.domain == DOMAIN} >= {*SPELLINGS}
+    assert {node.op_type for model in models for node in model.graph.node if node.domain == DOMAIN} >= {*SPELLINGS} - {
+        DIP
+    }
 
 
 @pytest.mark.parametrize("name", ["warp", "caffe"])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qbisect_workers.fitting.rows import by_channel
 from qbisect_workers.runtimes.sessions import Arrays
 from qbisect_workers.tasks.worker import Subject, Worker
 
@@ -33,9 +34,11 @@ class ChannelSpread(OnSamples):
         for sample in self.samples:
             for arrays in worker.simulator(self.subject).trace({}, worker.arrays(sample), set(self.tensors)):
                 for name, array in arrays.items():
-                    rows = array.swapaxes(0, 1).reshape(array.shape[1], -1)
-                    squares = np.einsum("cv,cv->c", rows, rows) / rows.shape[1]
-                    found.setdefault(name, []).append(np.stack([rows.min(1), rows.max(1), rows.mean(1), squares]))
+                    rows = by_channel(array, 1)
+                    # numpy is slow on many short rows, unless it can go along the columns.
+                    ordered = np.asfortranarray(rows) if rows.shape[1] < rows.shape[0] else rows
+                    means = np.stack([np.einsum("cv->c", rows), np.vecdot(rows, rows)]) / rows.shape[1]
+                    found.setdefault(name, []).append(np.stack([ordered.min(1), ordered.max(1), *means]))
         return {name: np.stack(each) for name, each in found.items()}
 
 

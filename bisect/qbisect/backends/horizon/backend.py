@@ -42,6 +42,7 @@ from qbisect.model.pair import Pair
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import WIDE, Recipe
 from qbisect.wording import tr
+from qbisect_workers.graph.weights import embedded
 from qbisect_workers.horizon import toolchain as vendor
 from qbisect_workers.horizon.toolchain import find_hb_mapper
 from qbisect_workers.runtimes.toolchains import ToolchainSpec
@@ -86,7 +87,7 @@ class HbMapper(QdqBackend):
 
     name, file, has_latency, costs_are_us = "hb_mapper", "hb_mapper.yaml", True, True
     outputs, dialects = (FITTED, REWRITTEN_MODEL), ("hz_calibration",)
-    own_remedies = (Settings(), Pinning(), Dips(), Gates(), Asymmetric())
+    own_remedies = (Settings(), Pinning(), Gates(), Dips(), Asymmetric())
     float_model: onnx.ModelProto = field(default_factory=onnx.ModelProto)
     chip: Chip = X5
     wide: str = "int16"
@@ -180,9 +181,9 @@ class HbMapper(QdqBackend):
 
     def models(self, quant: QuantModel, recipe: Recipe) -> dict[str, bytes]:
         if is_pinned(quant):
-            return {FITTED: pinned_model(quant, recipe).SerializeToString()}
+            return {FITTED: embedded(pinned_model(quant, recipe))}
         if self.rewriter and (rewrite := self._rewrite(quant, recipe)):
-            return {REWRITTEN_MODEL: self.rewriter.model(rewrite).SerializeToString()}
+            return {REWRITTEN_MODEL: embedded(self.rewriter.model(rewrite))}
         return super().models(quant, recipe)
 
     def base_config(self, quant: QuantModel, recipe: Recipe) -> str | None:

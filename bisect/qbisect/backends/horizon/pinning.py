@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from qbisect.backends.horizon.config import CALIBRATION, MODEL, HbConfig, changed
 from qbisect.backends.horizon.restructuring import COPY, reach
@@ -22,6 +22,7 @@ from qbisect.model.dialects import hz_calibration
 from qbisect.model.graphs import MOVING_OPS, Topology, attributes, copy_of, drop_unused, replace_nodes
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import WIDE, Recipe
+from qbisect_workers.graph.weights import tensor_of
 
 CALIBRATING = ("asymmetric", "bias_correction", "set_all_nodes_int16")  # of `optimization`
 ADDED_TRANSPOSE = "TRANSPOSE_FOR_PREPROCESS"  # it stands for the model's own, and each build adds this name anew
@@ -101,7 +102,7 @@ def _unfused(topology: Topology, node: onnx.NodeProto) -> Iterator[onnx.NodeProt
 def _make_dense(topology: Topology, conv: onnx.NodeProto) -> None:
     rounding = topology.producers[conv.input[1]]
     weights = dense_weights(topology.array(rounding.input[0]), attributes(conv)["group"])
-    topology.constants[rounding.input[0]].CopyFrom(numpy_helper.from_array(weights.astype("f"), rounding.input[0]))
+    topology.constants[rounding.input[0]].CopyFrom(tensor_of(weights.astype("f"), rounding.input[0]))
     for attribute in (*conv.attribute, *rounding.attribute):
         if attribute.name == "group":
             attribute.i = 1

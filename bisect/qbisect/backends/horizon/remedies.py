@@ -9,7 +9,6 @@ import numpy as np
 from qbisect.backends.horizon.compiler import Compiler
 from qbisect.backends.horizon.offsets import Linked, candidates, with_offsets
 from qbisect.backends.horizon.restructuring import is_pinned, plain
-from qbisect.backends.horizon.rules import Rules
 from qbisect.backends.horizon.splits import Form, Split, splittable, with_splits
 from qbisect.backends.protocols import Backend
 from qbisect.diagnose.findings import Findings
@@ -75,16 +74,14 @@ class Gates(Remedy):
             ranges = np.abs(spreads[tensor_id][:, :2]).max(axis=(0, 1))
             return np.exp(np.log(ranges[ranges > 0] / ranges.max()).mean()) if ranges.any() else 1
 
-        return [
-            Move(
+        def move(node: str, around: Sequence[str]) -> Move:
+            costs, recipe = (
+                rules.split_costs(around[0]),
                 Recipe.of((Format(each, self.name) for each in around), [Step(self.name, node)]),
-                rules.split_cost(around[0]) + self._more_cost(rules, around[0]),
-                shared={node: rules.split_cost(around[0])},
-                precedes=True,
             )
-            for node, around in found.items()
-            if evenness(around[1]) <= self.most_even
-        ]
+            return Move(recipe, costs.copy + getattr(costs, self.name), shared={node: costs.copy}, precedes=True)
+
+        return [move(node, around) for node, around in found.items() if evenness(around[1]) <= self.most_even]
 
     def apply(self, draft: Draft, recipe: Recipe) -> Draft:
         around = {node: ids for node, ids in splittable(draft.quant).items() if node in recipe.choices(self.name)}
@@ -96,12 +93,9 @@ class Gates(Remedy):
             "The plan computes this activation's gate with a copy of its Conv, so that its channels can be scaled."
         )
 
-    def _more_cost(self, rules: Rules, tensor_id: str) -> float:
-        return 0
-
 
 class Dips(Gates):
-    """The same as `Relu(x) + dip(x)`, which can be asymmetric too. Where a plan has both, this one counts."""
+    """The same as `Relu(x) + dip(x)`, which can be asymmetric too. Where a plan has both, the gate counts."""
 
     name, form = "dips", Split.as_dip
 
@@ -110,9 +104,6 @@ class Dips(Gates):
 
     def done(self, name: str) -> str:
         return tr("The plan computes this activation as a Relu and a small rest, so that its channels can be scaled.")
-
-    def _more_cost(self, rules: Rules, tensor_id: str) -> float:
-        return rules.pass_cost([tensor_id])
 
 
 class Asymmetric(Remedy):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from qbisect.backends.horizon.chips import Chip
 from qbisect.backends.horizon.symmetric import INT16
@@ -25,6 +24,7 @@ from qbisect.model.pair import output_names, showing
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Format, Recipe
 from qbisect_workers.graph.edits import Nv12Params, QuantParams
+from qbisect_workers.graph.weights import tensor_of
 
 INT8 = QuantParams((1.0,), (0,), 8, True)
 LARGE_OUTPUT = 2**15  # values. Halving a smaller one saves under 10 us.
@@ -143,7 +143,7 @@ def own_constant(topology: Topology, name: str) -> onnx.TensorProto | None:
 
 def set_constant(topology: Topology, name: str, values: np.ndarray) -> None:
     stored = topology.origin(name, (CALIBRATION,))
-    topology.constants[stored].CopyFrom(numpy_helper.from_array(values.astype(np.float32), stored))
+    topology.constants[stored].CopyFrom(tensor_of(values.astype(np.float32), stored))
 
 
 def pinned(model: onnx.ModelProto, before: QuantModel, float_model: onnx.ModelProto) -> QuantModel:

@@ -31,7 +31,6 @@ from qbisect_workers.tasks.blobs import Catalog
 @dataclass(frozen=True, eq=False)
 class BuildSource(Source):
     build: Build
-    keeps_models_whole = True
 
     @property
     def config(self) -> HbConfig | None:

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from qbisect.backends.horizon.build import Build, source_files
 from qbisect.backends.horizon.calibration import as_chosen, in_force
@@ -181,7 +180,7 @@ def _holds(path: Path, imported: onnx.ModelProto) -> bool:
     """Whether the file has the bytes of each Conv's weights."""
     content, topology = b"".join(file.read_bytes() for file in source_files(path)), Topology(imported.graph)
     convs = (node for node in imported.graph.node if node.op_type == "Conv" and node.input[1] in topology.constants)
-    return all(numpy_helper.to_array(topology.constants[conv.input[1]]).tobytes() in content for conv in convs)
+    return all(topology.array(conv.input[1]).tobytes() in content for conv in convs)
 
 
 def _data(build: Build, config: HbConfig) -> Iterator[str]:

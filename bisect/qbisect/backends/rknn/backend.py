@@ -26,6 +26,7 @@ from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import Recipe, Span
 from qbisect.remedies.protocol import Remedy
 from qbisect.wording import tr
+from qbisect_workers.graph.weights import embedded
 from qbisect_workers.rknn.simulator import RknnToolchain
 from qbisect_workers.runtimes.cache import cached_property
 from qbisect_workers.runtimes.toolchains import ToolchainSpec
@@ -103,9 +104,7 @@ class Rknn(Backend):
         assert model
         if output_names(model) != (compared := output_names(self.pair.float_model)):
             model = with_shapes(showing(model, compared))
-        return (
-            {} if not quant.applied.is_remade and users_file(self.job, model) else {FITTED: model.SerializeToString()}
-        )
+        return {} if not quant.applied.is_remade and users_file(self.job, model) else {FITTED: embedded(model)}
 
     def base_config(self, quant: QuantModel, recipe: Recipe) -> str | None:
         """JSON is YAML too. A build adds the ranges of the tensors that only the toolkit's graph has."""

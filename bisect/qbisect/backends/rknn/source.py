@@ -24,6 +24,7 @@ from qbisect.model.recipe import Span
 from qbisect.samples.split import Split, spaced
 from qbisect.wording import tr
 from qbisect_workers.graph.subgraphs import fed_inputs, varying_tensors
+from qbisect_workers.graph.weights import kept_in
 from qbisect_workers.rknn.simulator import RknnToolchain
 from qbisect_workers.tasks.blobs import Catalog, pack
 from qbisect_workers.tasks.surveys import Extremes
@@ -38,8 +39,7 @@ HOW_TO_INSTALL = (
 
 @dataclass(frozen=True, eq=False)
 class RknnSource(Source):
-    keeps_models_whole = True
-
+    @kept_in(None)  # the toolkit and the quantizer read whole models
     def models(
         self, executor: CachedExecutor | None, catalog: Catalog, samples_for: Callable[[onnx.ModelProto], Split]
     ) -> tuple[Path, Path] | None:
