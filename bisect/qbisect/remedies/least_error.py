@@ -34,7 +34,7 @@ FUNCTIONS: Mapping[str, Callable[..., np.ndarray]] = {
     "Sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "Tanh": np.tanh,
 }
-CAUTIONS = ("2", "16", "256")  # how many times clipping counts
+CAUTIONS = ("4", "16", "256")  # how many times clipping counts
 KEEP = "keep"  # the ranges that the model has, unless its values were rescaled
 
 

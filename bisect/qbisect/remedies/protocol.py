@@ -89,7 +89,7 @@ class Remedy(ABC):
         return Recipe()
 
     def choices(self) -> Sequence[str | None]:
-        """Steps that cost nothing, the likeliest first. The most accurate one is kept. None leaves the step out."""
+        """Steps that cost nothing, the likeliest first. Another is kept if it is clearly better. None leaves the step out."""
         return ()
 
     def propose(self, findings: Findings, backend: "Backend") -> list[Move]:
@@ -144,7 +144,7 @@ def preview_samples(samples: Split) -> tuple[str, ...]:
     """Fewer, and where there are enough, none of the search's. An estimate then shows how new samples are clipped."""
     if len(samples.others) < PREVIEWED:
         return _seen(samples)
-    return *spaced(samples.others, max(len(samples.search), PREVIEWED)), *samples.steps
+    return *spaced(samples.others, max(2 * len(samples.search), PREVIEWED)), *samples.steps
 
 
 def _seen(samples: Split) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """How much of an order fits within a limit on latency, from builds that are only timed."""
 
+import logging
 import math
 from functools import partial
 
@@ -10,6 +11,7 @@ from qbisect.remedies.protocol import running_costs
 from qbisect.search.rank import Ranking
 from qbisect.search.trials import Moves, Trial, Trials
 
+LOG = logging.getLogger(__name__)
 TIMINGS = 6
 KEPT = 2  # builds, for the plan itself
 FULL_PRICE = 3.0  # a first guess: the whole order adds this many times the latency of int8
@@ -51,6 +53,7 @@ class Limit:
         if trial.rows:  # it overrules the quick builds
             self._times = [time for time in self._times if time[0] < cost]
         self._times.append((cost, ratio))
+        LOG.info("Timed: %d moves of cost %.3g take %.3f times as long", len(trial.moves), cost, ratio)
 
     def most_cost(self, base: Recipe, ranking: Ranking) -> float:
         """A line through the nearest builds on both sides tells which one to time next."""

@@ -39,6 +39,7 @@ CLOSE_CALL = 3.0  # moves within this factor of the plan's last one, in gain for
 MOST_CLOSE_CALLS = 48
 FAR_SHORT = 0.15  # of the way from the start to the goal
 FEW, COSTLY = 8, 0.2  # moves, and a share of all int16's cost
+LEFT_BY_A_REWRITE = 1 / 4  # of the error: it halves the step at least
 LONG = 16  # moves. The scores of longer plans scatter by more than one move gains.
 PRUNING_TRIES, PRUNING_CONFIDENCE = 6, 0.8
 NEGLIGIBLE = 0.05  # of the error that no move removes: the last moves gain less than this together, or 0.2 dB
@@ -196,19 +197,21 @@ class Ranking:
         return self._trials.drafts.of(Recipe.union([self._base, recipe_of(moves)]), preview=True)[0]
 
     def _gainful(self, rewrites: Sequence[Move], cheaper: Moves) -> dict[Move, float]:
-        """Of one remedy. Each gains the loss of the quantizers around it, less that of those around it once it is made.
+        """Of one remedy. Each removes most of the loss of the quantizers around it, as the `cheaper` ones leave that.
 
-        It may undo one of the `cheaper` rewrites, so it must gain beside those.
-        Much of either loss is a shift that a fit removes, so a low gain may be luck. None counts less than the median.
+        To probe the new quantizers too would measure luck: much of their loss is a shift, which a fit removes.
+        Only a rewrite that replaces a cheaper one must show that it gains.
         """
         if all(move.gain for move in rewrites):
             return {move: move.gain for move in rewrites}
         executor, samples = self._trials.evaluator.executor, self._trials.evaluator.few(GLANCE)
-        before, after = executor.map(
-            lambda some: _losses_around(rewrites, self._with((*cheaper, *some)), samples), ((), rewrites)
+        replaces = any(move.shared.keys() & other.shared.keys() for move in rewrites for other in cheaper)
+        before, *after = executor.map(
+            lambda some: _losses_around(rewrites, self._with((*cheaper, *some)), samples),
+            ((), rewrites)[: 1 + replaces],
         )
-        gains = {move: gain for move, gain in zip(rewrites, (before - after).tolist(), strict=True) if gain > 0}
-        return {move: max(gain, median(gains.values())) for move, gain in gains.items()}
+        gains = before - (after[0] if after else LEFT_BY_A_REWRITE * before)
+        return {move: gain for move, gain in zip(rewrites, gains.tolist(), strict=True) if gain > 0}
 
     @cached_property
     def _rounding(self) -> RoundingErrors:

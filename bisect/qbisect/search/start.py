@@ -1,5 +1,6 @@
 """The recipe from which a round starts: all that costs nothing, or that the user asked for."""
 
+import logging
 from collections.abc import Sequence
 
 from qbisect import schema
@@ -10,7 +11,10 @@ from qbisect.remedies.protocol import Draft, Move, Remedy, preview_samples
 from qbisect.samples.split import spaced
 from qbisect.search.trials import Moves, Trials
 
+LOG = logging.getLogger(__name__)
 COMPARED = 16  # samples. Two choices are compared on the same ones, so few will do.
+CLEARLY = 0.75  # of the first choice's loss. A preview cannot tell a smaller difference from luck.
+WORST = 0.1  # of the error
 REPAIR_ROUNDS = 3
 REVEALING = 0.5  # after a round that leaves less of the error than this, smaller faults may show
 
@@ -38,7 +42,7 @@ def with_first_choices(recipe: Recipe, remedies: Sequence[Remedy]) -> Recipe:
 def with_best_choices(trials: Trials, recipe: Recipe, remedies: Sequence[Remedy], findings: Findings) -> Recipe:
     """One remedy after the other tries its choices, side by side."""
     evaluator, recipe = trials.evaluator, with_first_choices(recipe, remedies)
-    samples, lifted = evaluator.samples, _shared_scales_raised(trials.drafts.given, findings)
+    samples, lifted = evaluator.samples, _worst_raised(trials.drafts.given, findings)
     unseen = [sample for sample in samples.search if sample not in preview_samples(samples)]
     compared = spaced(unseen if len(unseen) >= COMPARED else samples.search, COMPARED)
     for remedy in remedies:
@@ -46,13 +50,15 @@ def with_best_choices(trials: Trials, recipe: Recipe, remedies: Sequence[Remedy]
             continue
         measured = trials.estimated([Recipe.union([variant, lifted]) for variant in variants], compared)
         losses = [evaluator.metric.loss(rows).sum() for rows in measured]
-        recipe = min(reversed(variants), key=dict(zip(variants, losses, strict=True)).__getitem__)  # a tie changes less
+        LOG.info("The choices of %s lose: %s", remedy.name, ", ".join(f"{loss:.3g}" for loss in losses))
+        recipe = variants[losses.index(min(losses)) if min(losses) < CLEARLY * losses[0] else 0]
     return recipe
 
 
-def _shared_scales_raised(draft: Draft, findings: Findings) -> Recipe:
-    """No free choice cures a shared scale, and all score alike beside one that ruins the model."""
-    blamed = {culprit.tensor_id for culprit in findings.culprits if culprit.cause == "shared_scale"}
+def _worst_raised(draft: Draft, findings: Findings) -> Recipe:
+    """All choices score alike beside a quantizer that ruins the model, and any plan will treat that one."""
+    rounded = (culprit for culprit in findings.culprits if culprit.cause == "rounding" and culprit.error > WORST)
+    blamed = {c.tensor_id for c in (*rounded, *(c for c in findings.culprits if c.cause == "shared_scale"))}
     options = (o for o in draft.backend.int16_options(draft.quant) if any(q.tensor_id in blamed for q in o.quantizers))
     return Recipe.of(Format(q.tensor_id, draft.backend.wide, WIDE) for option in options for q in option.quantizers)
 
