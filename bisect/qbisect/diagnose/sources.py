@@ -48,9 +48,12 @@ def bisect_weights(evaluator: Evaluator) -> Bisection:
 class RoundingErrors:
     """What 16 bits would remove at each group. It learns more as it is asked; measurements are never repeated."""
 
-    def __init__(self, evaluator: Evaluator, residue: Recipe, shifts: bool = True) -> None:
-        """`residue` is the recipe whose error the search must live with. Without `shifts`, those do not count."""
-        self._evaluator, self._shifts, quant = evaluator, shifts, evaluator.quant
+    def __init__(self, evaluator: Evaluator, residue: Recipe, shifts: bool = True, glances: bool = False) -> None:
+        """`residue` is the recipe whose error the search must live with. Without `shifts`, those do not count.
+
+        With `glances`, each probe has the fewest samples.
+        """
+        self._evaluator, self._shifts, self._glances, quant = evaluator, shifts, glances, evaluator.quant
         self.groups = tuple(group for group in quant.groups if group.raisable)
         # Its 16-bit quantizers would add much time, and next to no error.
         edits = (edit for edit in quant.edits(residue) if not (isinstance(edit, Quantize) and edit.qparams.bits == 16))
@@ -126,8 +129,8 @@ class RoundingErrors:
 
     def _first_effort(self, window: range) -> int:
         """A window that is quiet on all its samples hides no fault, so fewer of them will do inside it."""
-        if len(self.groups) < MANY_GROUPS:
-            return 0
+        if self._glances or len(self.groups) < MANY_GROUPS:
+            return GLANCE if self._glances else 0
         around = (each for other, each in self._well_probed.items() if window.start in other)
         return GLANCE if any(each.mean < QUIET and each.scatter < STEADY for each in around) else 0
 

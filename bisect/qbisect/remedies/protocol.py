@@ -89,7 +89,7 @@ class Remedy(ABC):
         return Recipe()
 
     def choices(self) -> Sequence[str | None]:
-        """Steps that cost nothing, the likeliest first. Another is kept if it is clearly better. None leaves the step out."""
+        """Steps that cost nothing. The first is kept, unless another is clearly better. None leaves the step out."""
         return ()
 
     def propose(self, findings: Findings, backend: "Backend") -> list[Move]:

@@ -50,6 +50,7 @@ class Split:
     masked: tuple[str, ...] = ()  # the inputs that the mask may be for
     decoder: Decoder | None = None
     steps: tuple[str, ...] = ()  # of a decoder: one token after a full cache. They calibrate, and are timed.
+    are_large: bool = False
     mirrors: Mapping[str, str] = field(default_factory=dict)  # by the image
 
     @cached_property
@@ -134,7 +135,8 @@ def split_samples(
         held = pool[-max(len(pool) // HOLD_OUT_EVERY, 1) :] if states else [k for k in pool if scenes[k] in chosen]
         fresh = apart(pool, held)
         pool = fresh or pool
-    most = MOST_SEARCHED // 2 if max(each.size for each in seen) > LARGE_BYTES else MOST_SEARCHED
+    are_large = max(each.size for each in seen) > LARGE_BYTES
+    most = MOST_SEARCHED // 2 if are_large else MOST_SEARCHED
     search = _spread(pool[:SEARCHED_STEPS] if states else pool, scenes, most if has_goal else most // 2)
 
     if not states and (distinct := len(set(scenes.values()))) < len(scenes):
@@ -169,6 +171,7 @@ def split_samples(
         files=tuple(file for found in sets for file in found.files),
         mask=masks.pop() if len(masks) == 1 else None,
         stream=Stream(tuple((state.index, state.input.name) for state in states), runs) if states else None,
+        are_large=are_large,
     )
 
 

@@ -47,8 +47,9 @@ def _known(plan: Plan) -> list[_Known]:
     timed = [
         t for t in search.trials.made if t.base == plan.trial.base and t.artefact.speed and not t.artefact.objection
     ]
+    nearest = sorted((t for t in timed if not t.rows), key=lambda t: abs(cost_of(t.moves) - cost_of(plan.trial.moves)))
     shorter = [plan.trial.moves[: len(plan.trial.moves) // part] for part in (16, 4, 2)]
-    others: dict[Moves, Trial | None] = {t.moves: t for t in timed if not t.rows} if timed else dict.fromkeys(shorter)
+    others: dict[Moves, Trial | None] = {t.moves: t for t in nearest[: MOST - 2]} if timed else dict.fromkeys(shorter)
     own, *estimated = ranking.rows(plan.trial.moves, *others)
     offset = standings.value(plan.trial) - standings.objective.value(own)
     for (moves, other), rows in zip(others.items(), estimated, strict=True):

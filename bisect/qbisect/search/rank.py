@@ -216,7 +216,10 @@ class Ranking:
     @cached_property
     def _rounding(self) -> RoundingErrors:
         residue = self._trials.drafts.of(Recipe.union([self._base, recipe_of(self._gains)]), preview=True)[1]
-        return RoundingErrors(self._draft.evaluator, residue, not self._draft.ends_shifts)
+        glances = (
+            self._objective.job.wants_best and self._draft.evaluator.samples.are_large
+        )  # no goal needs an exact cut
+        return RoundingErrors(self._draft.evaluator, residue, not self._draft.ends_shifts, glances)
 
     def _ranked(self) -> list[tuple[Move, float]]:
         by_id = self._rounding.gains() if self._group_of else {}

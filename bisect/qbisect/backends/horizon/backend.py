@@ -87,7 +87,7 @@ class HbMapper(QdqBackend):
 
     name, file, has_latency, costs_are_us = "hb_mapper", "hb_mapper.yaml", True, True
     outputs, dialects = (FITTED, REWRITTEN_MODEL), ("hz_calibration",)
-    own_remedies = (Settings(), Pinning(), Gates(), Dips(), Asymmetric())
+    own_remedies = (Settings(), Pinning(), Dips(), Gates(), Asymmetric())
     float_model: onnx.ModelProto = field(default_factory=onnx.ModelProto)
     chip: Chip = X5
     wide: str = "int16"

@@ -55,6 +55,7 @@ class Gates(Remedy):
 
     name, cures, changes_weights, stage = "gates", ("rounding",), True, Stage.REWRITE
     form: ClassVar[Form] = Split.as_gate
+    more_passes: ClassVar[int] = 0  # over the tensor
     most_even: float = 1.0  # the range of a typical channel over the widest, up to which a split may gain
 
     def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
@@ -75,11 +76,9 @@ class Gates(Remedy):
             return np.exp(np.log(ranges[ranges > 0] / ranges.max()).mean()) if ranges.any() else 1
 
         def move(node: str, around: Sequence[str]) -> Move:
-            costs, recipe = (
-                rules.split_costs(around[0]),
-                Recipe.of((Format(each, self.name) for each in around), [Step(self.name, node)]),
-            )
-            return Move(recipe, costs.copy + getattr(costs, self.name), shared={node: costs.copy}, precedes=True)
+            recipe = Recipe.of((Format(each, self.name) for each in around), [Step(self.name, node)])
+            cost, more = rules.split_cost(around[0]), rules.pass_cost(around[: self.more_passes])
+            return Move(recipe, cost + more, shared={node: cost}, precedes=True)
 
         return [move(node, around) for node, around in found.items() if evenness(around[1]) <= self.most_even]
 
@@ -95,9 +94,9 @@ class Gates(Remedy):
 
 
 class Dips(Gates):
-    """The same as `Relu(x) + dip(x)`, which can be asymmetric too. Where a plan has both, the gate counts."""
+    """The same as `Relu(x) + dip(x)`, which can be asymmetric too. Where a plan has both, the dip counts."""
 
-    name, form = "dips", Split.as_dip
+    name, form, more_passes = "dips", Split.as_dip, 2
 
     def in_round(self, names: Collection[str], remakes: bool) -> Remedy | None:
         return super().in_round(names, remakes) if Asymmetric.name in names else None

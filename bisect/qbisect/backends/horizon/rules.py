@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import onnx
 
@@ -27,12 +26,6 @@ US_FOR_A_DDR_BYTE = 1.4e-4  # that is stored or loaded
 ON_CHIP_BYTES = 2**18  # a tensor up to this size stays in the BPU's memory, and one of twice that never does
 LEAST_US = 1.0  # of any further step, however small its tensor
 CPU_SLOWDOWN = 100
-
-
-class SplitCosts(NamedTuple):
-    copy: float  # of the Conv, which both forms need
-    gates: float
-    dips: float
 
 
 @dataclass(frozen=True)
@@ -57,13 +50,11 @@ class Rules:
             return None
         return self._conv_us(node) + _pass_us(4 * self._size(node.output[0]))
 
-    def split_costs(self, tensor_id: str) -> SplitCosts:
-        """For the activation function behind this tensor. A Mul's operands always pass through DDR."""
-        topology, size = self.quant.topology, self._size(tensor_id)
-        conv = topology.producers[topology.origin(tensor_id)]
-        copy = self._conv_us(conv) + self._size(conv.input[1]) * US_FOR_A_DDR_BYTE
-        product = LEAST_US + 2 * size * (US_FOR_A_BYTE + US_FOR_A_DDR_BYTE)
-        return SplitCosts(copy, gates=product, dips=min(_pass_us(2 * size), product))
+    def split_cost(self, tensor_id: str) -> float:
+        """Of running the Conv before this tensor twice, and joining the two. One of them waits in DDR."""
+        conv, size = self.quant.topology.producers[self.quant.topology.origin(tensor_id)], self._size(tensor_id)
+        moved = (2 * size + self._size(conv.input[1])) * US_FOR_A_DDR_BYTE
+        return self._conv_us(conv) + moved + LEAST_US + 2 * size * US_FOR_A_BYTE
 
     def pass_cost(self, tensor_ids: Collection[str]) -> float:
         """Of one more op over each of these tensors, such as a Pad."""
