@@ -130,6 +130,9 @@ class RecordingExecutor(CachedExecutor):
             with suppress(Exception):
                 RECORDING.forked(RECORDING.mark(), job)
 
+    def speculate(self, jobs: Sequence[Callable[[], object]]) -> None:
+        """Left out, as one machine would take too long over it. So the replay errs on the slow side."""
+
     def cached(self, task: Task) -> Any:
         if made := MADE_BY.get(self._task_key(task)):
             RECORDING.mark(made)

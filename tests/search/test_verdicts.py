@@ -152,7 +152,7 @@ def test_an_earlier_plan_that_no_longer_works_leads_to_a_search(faulty, tmp_path
 def test_try_adds_to_a_plan_with_new_weights(tmp_path):
     quants = make_twins(tmp_path, chain(5))
     quants.coarsen_weights("layer_2", 6)
-    first = run_inline(**quants.options(remedies="least_error,rounding", metric="sqnr", goal=99, workers=1))
+    first = run_inline(**quants.options(remedies="least_error,rounding,refit", metric="sqnr", goal=99, workers=1))
     done = qbisect("try", tmp_path / "out", "-o", tmp_path / "tried", "--int16", "layer_1", "--goal", 10)
     assert done.returncode == 0, done.stderr
     shutil.copy(tmp_path / "tried/mixed.onnx", tmp_path / "out/mixed.onnx")

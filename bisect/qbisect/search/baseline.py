@@ -1,12 +1,14 @@
 """The model as the user gave it: whether quantization can be blamed, and whether these samples can show anything."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from qbisect.backends.protocols import Toolchain
 from qbisect.diagnose.checkpoint import other_checkpoint
 from qbisect.diagnose.evidence import lack_of_evidence
+from qbisect.diagnose.findings import diagnose
 from qbisect.diagnose.premises import Objection, disagreement, misfit
 from qbisect.errors import InputError, listing
 from qbisect.evaluate.accuracy import check_truth
@@ -37,6 +39,8 @@ def measure_baseline(inputs: Inputs, evaluator: Evaluator) -> Baseline:
     evaluator.executor.progress.schedule(
         len(evaluator.quant.groups), len(samples.search), toolchain.budget * toolchain.effort
     )
+    if toolchain.effort and not objection:  # its runtime is slow, and most models need the bisection
+        evaluator.executor.speculate([partial(diagnose, evaluator, inputs.backend.all_int16(evaluator.quant))])
     given = measure_given(evaluator, toolchain)
     if not objection and given.rows:
         evaluator.metric.check_rows(given.rows)

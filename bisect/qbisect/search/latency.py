@@ -15,7 +15,9 @@ LOG = logging.getLogger(__name__)
 TIMINGS = 6
 KEPT = 2  # builds, for the plan itself
 FULL_PRICE = 3.0  # a first guess: the whole order adds this many times the latency of int8
-USED_UP = 0.85  # of the latency that may be added
+# Of the latency that may be added. Past the first share, a plan is timed only if it is likely to fit.
+USED_UP, NEARLY_ALL = 0.85, 0.99
+STEP = 0.96  # from the cost of one plan that may be timed to that of the next
 SLACK = 0.05  # of the given model's latency. With less left, a move that does not fit ends the order.
 
 
@@ -66,14 +68,17 @@ class Limit:
             (fast, fast_ratio), slow = self._bracket()
             used_up = fast and self._most > 1 and fast_ratio - 1 >= USED_UP * (self._most - 1)
             known = int(np.searchsorted(costs, fast * (1 + 1e-9), "right")) - 1
-            if used_up or known == len(order) or self._trials.toolchain.budget <= KEPT:
+            if known == len(order) or self._trials.toolchain.budget <= KEPT:
                 break
             lengths = [n for n in _steps(costs) if n > known and (not slow or costs[n] < slow[0] * (1 - 1e-9))]
-            nearest = sorted(lengths, key=lambda n: abs(costs[n] - self._guess(costs[-1])))
+            wanted = self._guess(costs[-1])
+            nearest = sorted(
+                (n for n in lengths if costs[n] <= wanted or not used_up), key=lambda n: abs(costs[n] - wanted)
+            )
             if nearest and (not fast or ranking.gains_enough(known, nearest[0])):
                 left -= 1
                 self._time(base, ranking, [order[:length] for length in nearest], order[:known])
-            elif self._trials.toolchain.simulates and slow and self._most - fast_ratio > SLACK:
+            elif self._trials.toolchain.simulates and slow and not used_up and self._most - fast_ratio > SLACK:
                 between = order[known : max(int(np.searchsorted(costs, slow[0] * (1 - 1e-9))), known + 1)]
                 ranking.too_slow.append(max(between, key=lambda move: move.cost))  # cheaper moves wait behind it
                 self._times = [time for time in self._times if time[0] <= fast]
@@ -100,7 +105,8 @@ class Limit:
             slope = 1 / (speed.latency_us or 1)
         else:
             slope = (fast_ratio - 1) / fast if fast_ratio > 1 else FULL_PRICE / whole_cost
-        return fast + (1 + (self._most - 1) * (1 + USED_UP) / 2 - fast_ratio) / (slope or math.inf)
+        aim = NEARLY_ALL if self._times else (NEARLY_ALL + USED_UP) / 2
+        return fast + (1 + (self._most - 1) * aim - fast_ratio) / (slope or math.inf)
 
     def _time(self, base: Recipe, ranking: Ranking, plans: list[Moves], fitting: Moves) -> None:
         """The first of some plans. Spare workers build what may come next: the others, and the longest that fits."""
@@ -115,6 +121,6 @@ def _steps(costs: np.ndarray) -> list[int]:
     """The lengths that may be timed, from the longest down. They are few, so that all can be built ahead."""
     lengths = [len(costs) - 1]
     for length in range(len(costs) - 2, 0, -1):
-        if costs[length] <= (1 + USED_UP) / 2 * costs[lengths[-1]]:
+        if costs[length] <= STEP * costs[lengths[-1]]:
             lengths.append(length)
     return lengths

@@ -40,6 +40,7 @@ MOST_CLOSE_CALLS = 48
 FAR_SHORT = 0.15  # of the way from the start to the goal
 FEW, COSTLY = 8, 0.2  # moves, and a share of all int16's cost
 LEFT_BY_A_REWRITE = 1 / 4  # of the error: it halves the step at least
+WORTH_A_BUILD = 0.1  # of all that moves can still gain
 LONG = 16  # moves. The scores of longer plans scatter by more than one move gains.
 PRUNING_TRIES, PRUNING_CONFIDENCE = 6, 0.8
 NEGLIGIBLE = 0.05  # of the error that no move removes: the last moves gain less than this together, or 0.2 dB
@@ -144,7 +145,7 @@ class Ranking:
     def gains_enough(self, length: int, longer: int) -> bool:
         """Whether the longer plan is worth a build."""
         gains = [max(gain, 0) for _, gain in self._ranked()]
-        return sum(gains[length:longer]) >= NEGLIGIBLE * sum(gains[length:])
+        return sum(gains[length:longer]) >= WORTH_A_BUILD * sum(gains[length:])
 
     def resolve(self, share: float, is_short: Callable[[Rows], bool] = lambda _: False) -> int:
         """Make the order exact for this share of the way to all moves. Returns about how many moves that takes."""
