@@ -4,6 +4,7 @@
 
 TOOLS_DIR holds npu.py, which judges every row, and DIR the environments that `npu.py install` made.
 QBISECT_CORPUS names the built corpus. A row is METHOD:MODEL. Each is kept in WORK_DIR, until you delete it.
+labelled.py judges yolov5n, on the hb_mapper toolchain's Python in QBISECT_TOOLCHAIN, which has pycocotools.
 """
 
 import argparse
@@ -37,6 +38,23 @@ else:
     rknn.build(do_quantization=True, dataset="dataset.txt", auto_hybrid=True)
     rknn.init_runtime()
     print("sqnr_db", npu.scored(folder, 64, lambda sample: rknn.inference([sample], data_format=["nchw"])[0]))
+"""
+# For the toolkit's Python too. It builds a plan's config again, and stores the outputs for labelled.py's images.
+RKNN_OUTPUTS = """
+import pathlib, sys
+sys.path.insert(0, sys.argv[1])
+import labelled, numpy as np
+from rknn.api import RKNN
+model = pathlib.Path("float_fitted.onnx" if pathlib.Path("float_fitted.onnx").exists() else sys.argv[2])
+pathlib.Path("dataset.txt").write_text(str(next(pathlib.Path("samples/cal").iterdir())))
+first, second = RKNN(), RKNN()
+first.config(target_platform="rk3588")
+first.load_onnx(str(model))
+first.hybrid_quantization_step1("dataset.txt")
+second.hybrid_quantization_step2(f"{model.stem}.model", f"{model.stem}.data", "rknn.quantization.cfg")
+second.init_runtime()
+samples = labelled.inputs("yolov5n", labelled.judged("yolov5n"))
+np.save("outputs.npy", [second.inference([sample], data_format=["nchw"])[0] for sample in samples])
 """
 
 
@@ -73,18 +91,38 @@ def measure(method: str, model: Path, out: Path, tools: Path, toolchains: Path) 
     return figures
 
 
+def measure_yolo(model: Path, out: Path, tools: Path, toolchains: Path) -> dict[str, Any]:
+    """On RKNN, from the float model, with no goal given."""
+    out.mkdir(parents=True, exist_ok=True)
+    judge = (Path(os.environ["QBISECT_TOOLCHAIN"]).absolute() / "bin/python", tools / "labelled.py")
+    output_of(out, *judge, "write", "yolov5n", "samples")
+    options = ("--samples", "samples/cal", "--target", "rknn", "--toolchain", toolchains / "rknn", "--workers", 1)
+    output_of(out, sys.executable, "-m", "qbisect", "run", model, *options, "-o", ".")
+    result = json.loads((out / "result.json").read_text())
+    output_of(out, toolchains / "rknn/bin/python", "-c", RKNN_OUTPUTS, tools, model)
+    figures = json.loads(output_of(out, *judge, "judge", "yolov5n", model, "outputs.npy").splitlines()[-1])
+    (out / "outputs.npy").unlink()
+    latencies_us = {build["model"]: build["latency_us"] for build in result["builds"]}
+    return figures | {"ship": result["ship"], "latency": round(latencies_us["plan"] / latencies_us["int8"], 2)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--tools", type=Path, required=True)
     parser.add_argument("--toolchains", type=Path, required=True)
-    parser.add_argument("rows", nargs="*", default=[f"{method}:{model}" for model in GOALS_DB for method in METHODS])
+    rows = [*(f"{method}:{model}" for model in GOALS_DB for method in METHODS), "rknn:yolov5n"]
+    parser.add_argument("rows", nargs="*", default=rows)
     given, corpus = parser.parse_intermixed_args(), Path(os.environ["QBISECT_CORPUS"]).absolute()
     for row in given.rows:
         method, model = row.split(":")
         out = given.work.absolute() / f"{method}_{model}"
         if not (kept := out.with_suffix(".json")).exists():
-            figures = measure(method, corpus / model, out, given.tools.absolute(), given.toolchains.absolute())
+            places = out, given.tools.absolute(), given.toolchains.absolute()
+            if row == "rknn:yolov5n":
+                figures = measure_yolo(corpus / model / "qdq/float.onnx", *places)
+            else:
+                figures = measure(method, corpus / model, *places)
             kept.write_text(json.dumps(figures))
         print(row, kept.read_text(), flush=True)
 

@@ -11,8 +11,6 @@ from qbisect.model.useful import ALL, useful_ranges
 from qbisect_workers.fitting.layers import Layer, Window
 from qbisect_workers.graph.subgraphs import varying_tensors
 
-PREPROCESSING = "HZ_PREPROCESS_FOR_"  # hb_mapper makes this Conv anew from the config
-
 
 def find_layers(quant: QuantModel) -> Iterator[Layer]:
     """Not those inside an If, a Loop or a Scan."""
@@ -35,7 +33,7 @@ def find_layers(quant: QuantModel) -> Iterator[Layer]:
         if not (index == 1 and (window or product) and node.output[0] in varying and values.size):
             continue
         by_output = len(qparams.scales) == values.shape[axis] and qparams.axis % values.ndim == axis
-        if node.name.startswith(PREPROCESSING) or not (by_output or len(qparams.scales) == 1):
+        if weight.frozen or not (by_output or len(qparams.scales) == 1):
             continue
         bias = _own_constant(topology, node.input[2]) if any(node.input[2:]) else None
         if any(node.input[2:]) and not (bias and topology.elements(bias) == values.shape[axis] and bias not in odd):

@@ -50,6 +50,7 @@ class Weight:
     elements: int
     corrections: tuple[str, ...] = ()  # tensor ids of the biases that were shifted to make up for this rounding
     feeder: str | None = None  # for a bias that its int32 cannot hold, the tensor id of its node's input
+    frozen: bool = False  # the compiler makes its node anew, so no plan can change it
 
     def edits(self) -> list[Edit]:
         return [Swap(tensor_id) for tensor_id in (self.tensor_id, *self.corrections)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from qbisect.model.calibrated import set_qparams
+from qbisect.model.dialects.hz_writing import set_qparams
 from qbisect.model.dialects.qdq import DEQUANTIZE, pair_nodes
 from qbisect.model.graphs import Topology, add_constant, copy_of, drop_unused
 from qbisect.model.mixed import BIAS_CODES, BIAS_ROOM

@@ -17,8 +17,8 @@ from qbisect.backends.horizon.restructuring import COPY, reach
 from qbisect.backends.horizon.rewriting import dense_weights, takes_no_int16
 from qbisect.backends.horizon.symmetric import CLAMPS, INT16, make_symmetric
 from qbisect.job.output_folder import FITTED
-from qbisect.model.calibrated import calibration_node, dequantize_node, qparams_of, quantize_node, set_qparams
 from qbisect.model.dialects import hz_calibration
+from qbisect.model.dialects.hz_writing import calibration_node, dequantize_node, qparams_of, quantize_node, set_qparams
 from qbisect.model.graphs import MOVING_OPS, Topology, attributes, copy_of, drop_unused, replace_nodes
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import WIDE, Recipe

@@ -7,9 +7,9 @@ import onnx
 
 from qbisect.backends.horizon.chips import Chip
 from qbisect.backends.horizon.symmetric import INT16
-from qbisect.model.calibrated import calibration_node, qparams_of, set_qparams, weights_qparams
 from qbisect.model.dialects import hz_calibration
 from qbisect.model.dialects.hz_calibration import CALIBRATION
+from qbisect.model.dialects.hz_writing import calibration_node, qparams_of, set_qparams, weights_qparams
 from qbisect.model.graphs import (
     MOVING_OPS,
     Topology,

@@ -15,8 +15,8 @@ from qbisect.backends.horizon.restructuring import is_pinned
 from qbisect.backends.horizon.rewriting import takes_no_int16
 from qbisect.backends.horizon.splits import GATE
 from qbisect.backends.protocols import Int16Option
+from qbisect.model.dialects.hz_calibration import PREPROCESSING
 from qbisect.model.graphs import Topology, attributes
-from qbisect.model.layers import PREPROCESSING
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.wording import tr
 

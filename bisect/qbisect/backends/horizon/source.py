@@ -17,8 +17,8 @@ from qbisect.backends.source import Source
 from qbisect.diagnose.premises import Objection
 from qbisect.errors import InputError
 from qbisect.evaluate.executor import CachedExecutor
+from qbisect.model.dialects.hz_calibration import PREPROCESSING
 from qbisect.model.dialects.hz_ops import in_standard_ops
-from qbisect.model.layers import PREPROCESSING
 from qbisect.model.onnx_files import load_model
 from qbisect.model.pair import Pair, input_specs, output_names, reading, showing
 from qbisect.samples import InputSpec, SampleSet

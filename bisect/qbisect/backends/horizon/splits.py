@@ -20,9 +20,9 @@ from onnx import helper
 
 from qbisect.backends.horizon.restructuring import INT8, narrow_qparams, own_constant, pinned, set_constant
 from qbisect.backends.horizon.symmetric import takes_offset
-from qbisect.model.calibrated import calibration_node, qparams_of, set_qparams, weights_node
 from qbisect.model.dialects.hz_calibration import CALIBRATION
 from qbisect.model.dialects.hz_ops import DIP, DOMAIN
+from qbisect.model.dialects.hz_writing import calibration_node, qparams_of, set_qparams, weights_node
 from qbisect.model.graphs import Topology, add_constant, attributes, copy_of, replace_nodes
 from qbisect.model.quant_model import QuantModel
 

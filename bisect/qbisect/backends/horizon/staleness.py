@@ -22,9 +22,9 @@ from qbisect.backends.horizon.inputs import calibration_samples, converted
 from qbisect.errors import InputError, Unreadable
 from qbisect.job.options import Job
 from qbisect.job.output_folder import STATE
+from qbisect.model.dialects.hz_calibration import PREPROCESSING
 from qbisect.model.dialects.hz_ops import in_standard_ops
 from qbisect.model.graphs import Topology
-from qbisect.model.layers import PREPROCESSING
 from qbisect.model.onnx_files import load_model
 from qbisect.model.pair import input_specs, load_pair, output_names, showing
 from qbisect.wording import tr

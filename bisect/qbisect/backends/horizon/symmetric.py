@@ -14,9 +14,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from qbisect.model.calibrated import calibration_node, dequantize_node, qparams_of, quantize_node, weights_node
 from qbisect.model.dialects.hz_calibration import CALIBRATION
 from qbisect.model.dialects.hz_ops import DIP, DOMAIN, in_standard_ops
+from qbisect.model.dialects.hz_writing import calibration_node, dequantize_node, qparams_of, quantize_node, weights_node
 from qbisect.model.graphs import MOVING_OPS, Topology, add_constant, attributes, data_inputs, replace_nodes
 from qbisect.model.useful import possible_range
 from qbisect_workers.graph.edits import QuantParams

@@ -52,11 +52,11 @@ def _fold_biases(graph: onnx.GraphProto) -> None:
     """The HTP's compiler loses a constant that is added to the output of a ConvTranspose. As its bias, it stays."""
     topology = Topology(graph)
     for layer in (node for node in graph.node if node.op_type == "ConvTranspose"):
-        add, *others = topology.readers[layer.output[0]] or [None]
-        terms = [name for name in add.input if name in topology.constants] if add and add.op_type == "Add" else []
-        if others or not (add and terms and topology.constants.keys() >= set(filter(None, layer.input[1:]))):
+        readers, constants = topology.readers[layer.output[0]], topology.constants.keys()
+        terms = [name for node in readers if node.op_type == "Add" for name in node.input if name in constants]
+        if not (terms and len(readers) == 1 and constants >= set(filter(None, layer.input[1:]))):
             continue
-        term, weights = topology.array(terms[0]), topology.array(layer.input[1])
+        (add,), term, weights = readers, topology.array(terms[0]), topology.array(layer.input[1])
         shape = (1, weights.shape[1] * attributes(layer).get("group", 1), *[1] * (weights.ndim - 2))
         if np.broadcast_shapes(term.shape, shape) == shape:
             bias = np.broadcast_to(term, shape).ravel() + sum(map(topology.array, filter(None, layer.input[2:])))

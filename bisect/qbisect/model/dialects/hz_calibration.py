@@ -13,6 +13,7 @@ from qbisect.model.quant_model import Alignment, Quantizer, QuantModel, Weight, 
 from qbisect_workers.graph.edits import QuantParams
 
 CALIBRATION = "HzCalibration"
+PREPROCESSING = "HZ_PREPROCESS_FOR_"  # hb_mapper makes this Conv from the config
 
 
 def recognises(model: onnx.ModelProto) -> bool:
@@ -46,7 +47,8 @@ def read(model: onnx.ModelProto, float_model: onnx.ModelProto) -> QuantModel:
         user = weight_user(topology, node.output[0]) if source in topology.constants else None
         if user and node.output[0] != user.input[0]:
             swaps[tensor_id] = _rounded_weights(topology.array(source), qparams, given.get("group", 1))
-            weights.append(Weight(tensor_id, source, user.name, qparams, swaps[tensor_id].size))
+            frozen = user.name.startswith(PREPROCESSING)
+            weights.append(Weight(tensor_id, source, user.name, qparams, swaps[tensor_id].size, frozen=frozen))
         else:
             tensor = origin.removesuffix("_before") if origin not in floats.producers else origin
             named = original.producers.get(original.origin(origin, ("Relu",) if _fused(original, origin) else ()))
