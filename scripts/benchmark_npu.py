@@ -39,22 +39,27 @@ else:
     rknn.init_runtime()
     print("sqnr_db", npu.scored(folder, 64, lambda sample: rknn.inference([sample], data_format=["nchw"])[0]))
 """
-# For the toolkit's Python too. It builds a plan's config again, and stores the outputs for labelled.py's images.
-RKNN_OUTPUTS = """
-import pathlib, sys
+JUDGED_INPUTS = """
+import sys
 sys.path.insert(0, sys.argv[1])
 import labelled, numpy as np
+np.save("judged.npy", list(labelled.inputs("yolov5n", labelled.judged("yolov5n"))))
+"""
+
+# For the toolkit's Python too. It builds a plan's config again, and puts the outputs in place of those inputs.
+RKNN_OUTPUTS = """
+import pathlib, sys
+import numpy as np
 from rknn.api import RKNN
-model = pathlib.Path("float_fitted.onnx" if pathlib.Path("float_fitted.onnx").exists() else sys.argv[2])
+model = pathlib.Path("plan/float_fitted.onnx" if pathlib.Path("plan/float_fitted.onnx").exists() else sys.argv[1])
 pathlib.Path("dataset.txt").write_text(str(next(pathlib.Path("samples/cal").iterdir())))
 first, second = RKNN(), RKNN()
 first.config(target_platform="rk3588")
 first.load_onnx(str(model))
 first.hybrid_quantization_step1("dataset.txt")
-second.hybrid_quantization_step2(f"{model.stem}.model", f"{model.stem}.data", "rknn.quantization.cfg")
+second.hybrid_quantization_step2(f"{model.stem}.model", f"{model.stem}.data", "plan/rknn.quantization.cfg")
 second.init_runtime()
-samples = labelled.inputs("yolov5n", labelled.judged("yolov5n"))
-np.save("outputs.npy", [second.inference([sample], data_format=["nchw"])[0] for sample in samples])
+np.save("judged.npy", [second.inference([sample], data_format=["nchw"])[0] for sample in np.load("judged.npy")])
 """
 
 
@@ -97,11 +102,12 @@ def measure_yolo(model: Path, out: Path, tools: Path, toolchains: Path) -> dict[
     judge = (Path(os.environ["QBISECT_TOOLCHAIN"]).absolute() / "bin/python", tools / "labelled.py")
     output_of(out, *judge, "write", "yolov5n", "samples")
     options = ("--samples", "samples/cal", "--target", "rknn", "--toolchain", toolchains / "rknn", "--workers", 1)
-    output_of(out, sys.executable, "-m", "qbisect", "run", model, *options, "-o", ".")
-    result = json.loads((out / "result.json").read_text())
-    output_of(out, toolchains / "rknn/bin/python", "-c", RKNN_OUTPUTS, tools, model)
-    figures = json.loads(output_of(out, *judge, "judge", "yolov5n", model, "outputs.npy").splitlines()[-1])
-    (out / "outputs.npy").unlink()
+    output_of(out, sys.executable, "-m", "qbisect", "run", model, *options, "-o", "plan")
+    result = json.loads((out / "plan/result.json").read_text())
+    output_of(out, judge[0], "-c", JUDGED_INPUTS, tools)
+    output_of(out, toolchains / "rknn/bin/python", "-c", RKNN_OUTPUTS, model)
+    figures = json.loads(output_of(out, *judge, "judge", "yolov5n", model, "judged.npy").splitlines()[-1])
+    (out / "judged.npy").unlink()
     latencies_us = {build["model"]: build["latency_us"] for build in result["builds"]}
     return figures | {"ship": result["ship"], "latency": round(latencies_us["plan"] / latencies_us["int8"], 2)}
 
