@@ -17,8 +17,7 @@ from qbisect_workers.graph.edits import QuantParams, Swap
 
 REFIT, ROUNDING, BIAS = "refit", "rounding", "bias_correction"
 STEPS: Mapping[str, Step] = {REFIT: "refit", ROUNDING: "rounding", BIAS: "bias"}
-# Of each weight's rounding error, in a preview. The first would rank 16-bit weights too late, where those are on offer.
-LEFT_BY_A_FIT, LEFT_AT_WORST = 0.25, 0.5
+LEFT_BY_A_FIT = 0.25  # of each weight's rounding error, in a preview
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,8 @@ class Fitting(Remedy):
             return draft
         own = {name for layer in layers for name in (layer.weights, layer.bias)}
         edits = [e for e in quant.edits(recipe) if not (isinstance(e, Swap) and quant.topology.origin(e.tensor) in own)]
-        steps, samples = [STEPS[name] for name in names], draft.samples
+        steps, mirrors = [STEPS[name] for name in names], evaluator.samples.mirrors
+        samples = [each for sample in draft.samples for each in (sample, mirrors.get(sample)) if each]
         found = fit_layers(
             evaluator.executor, evaluator.catalog, evaluator.subject, edits, layers, steps, samples, every
         )
@@ -64,8 +64,7 @@ class Fitting(Remedy):
         nearer = {}
         for weight in (weight for weight in quant.weights if not weight.feeder):
             exact = exact_values(quant, weight.tensor_id)
-            left = LEFT_AT_WORST if draft.backend.weight_cost(quant, weight) else LEFT_BY_A_FIT
-            nearer[weight.tensor_id] = exact + left * (quant.swaps[weight.tensor_id] - exact)
+            nearer[weight.tensor_id] = exact + LEFT_BY_A_FIT * (quant.swaps[weight.tensor_id] - exact)
         return draft.on(replace(quant, swaps={**quant.swaps, **nearer}))
 
     def done(self, name: str) -> str:

@@ -137,16 +137,12 @@ def unseen_samples(samples: Split) -> tuple[str, ...]:
 
 
 def fit_samples(samples: Split) -> tuple[str, ...]:
-    return tuple(each for sample in _seen(samples) for each in (sample, samples.mirrors.get(sample)) if each)
+    unseen = {samples.scenes[sample] for sample in unseen_samples(samples)}
+    return tuple(s for s in samples.calibration if samples.scenes.get(s) not in unseen) or samples.search
 
 
 def preview_samples(samples: Split) -> tuple[str, ...]:
     """Fewer, and where there are enough, none of the search's. An estimate then shows how new samples are clipped."""
     if len(samples.others) < PREVIEWED:
-        return _seen(samples)
+        return fit_samples(samples)
     return *spaced(samples.others, max(2 * len(samples.search), PREVIEWED)), *samples.steps
-
-
-def _seen(samples: Split) -> tuple[str, ...]:
-    unseen = {samples.scenes[sample] for sample in unseen_samples(samples)}
-    return tuple(s for s in samples.calibration if samples.scenes.get(s) not in unseen) or samples.search

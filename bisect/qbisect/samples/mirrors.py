@@ -10,7 +10,7 @@ from qbisect.samples.records import InputSpec
 from qbisect.samples.split import Split
 from qbisect_workers.tasks.blobs import Catalog, pack, unpack
 
-ENOUGH = 48  # images. With 18, their mirrors gave FastestDet's fit 0.6 dB more; they double its time.
+ENOUGH = 48  # images. With more, a fit gains too little for twice its time.
 
 
 def with_mirrors(split: Split, specs: Sequence[InputSpec], catalog: Catalog) -> Split:

@@ -15,8 +15,7 @@ LOG = logging.getLogger(__name__)
 TIMINGS = 6
 KEPT = 2  # builds, for the plan itself
 FULL_PRICE = 3.0  # a first guess: the whole order adds this many times the latency of int8
-# Of the latency that may be added. Past the first share, a plan is timed only if it is likely to fit.
-USED_UP, NEARLY_ALL = 0.85, 0.99
+USED_UP, NEARLY_ALL = 0.85, 0.99  # of the latency that may be added
 STEP = 0.96  # from the cost of one plan that may be timed to that of the next
 SLACK = 0.05  # of the given model's latency. With less left, a move that does not fit ends the order.
 
@@ -66,20 +65,20 @@ class Limit:
             order = ranking.whole[: len(ranking.worthwhile())]
             costs = np.array(running_costs(order))
             (fast, fast_ratio), slow = self._bracket()
-            used_up = fast and self._most > 1 and fast_ratio - 1 >= USED_UP * (self._most - 1)
-            known = int(np.searchsorted(costs, fast * (1 + 1e-9), "right")) - 1
+            known, wanted = int(np.searchsorted(costs, fast * (1 + 1e-9), "right")) - 1, self._guess(costs[-1])
             if known == len(order) or self._trials.toolchain.budget <= KEPT:
                 break
-            lengths = [n for n in _steps(costs) if n > known and (not slow or costs[n] < slow[0] * (1 - 1e-9))]
-            wanted = self._guess(costs[-1])
+            # The less latency is left, the less a move is worth a try that may well be too slow.
+            has_room = self._most - fast_ratio > max(SLACK, (1 - USED_UP) * (self._most - 1))
+            end = min(slow[0] * (1 - 1e-9) if slow else math.inf, math.inf if has_room or not fast else wanted)
             nearest = sorted(
-                (n for n in lengths if costs[n] <= wanted or not used_up), key=lambda n: abs(costs[n] - wanted)
+                (n for n in _steps(costs) if n > known and costs[n] < end), key=lambda n: abs(costs[n] - wanted)
             )
             if nearest and (not fast or ranking.gains_enough(known, nearest[0])):
                 left -= 1
                 self._time(base, ranking, [order[:length] for length in nearest], order[:known])
-            elif self._trials.toolchain.simulates and slow and not used_up and self._most - fast_ratio > SLACK:
-                between = order[known : max(int(np.searchsorted(costs, slow[0] * (1 - 1e-9))), known + 1)]
+            elif self._trials.toolchain.simulates and slow and has_room:
+                between = order[known : max(int(np.searchsorted(costs, end)), known + 1)]
                 ranking.too_slow.append(max(between, key=lambda move: move.cost))  # cheaper moves wait behind it
                 self._times = [time for time in self._times if time[0] <= fast]
             else:
@@ -104,7 +103,7 @@ class Limit:
         elif self._trials.drafts.given.backend.costs_are_us and (speed := self._trials.given.artefact.speed):
             slope = 1 / (speed.latency_us or 1)
         else:
-            slope = (fast_ratio - 1) / fast if fast_ratio > 1 else FULL_PRICE / whole_cost
+            slope = (fast_ratio - 1) / fast if fast_ratio > 1 else FULL_PRICE / (whole_cost or 1)
         aim = NEARLY_ALL if self._times else (NEARLY_ALL + USED_UP) / 2
         return fast + (1 + (self._most - 1) * aim - fast_ratio) / (slope or math.inf)
 

@@ -45,6 +45,10 @@ class Objective(ABC):
     @abstractmethod
     def margin(self, rows: Rows, best: Rows) -> float: ...
 
+    def chance(self, rows: Rows) -> float:
+        """How much lower than on the search's samples a model's value may come out in the test."""
+        return self._chance(float(self.values(rows, self.evaluator.draws(self.evaluator.samples.search)).std()))
+
     @property
     def _fewer(self) -> float:
         """A standard error on the test samples, over one on the search's."""
@@ -80,7 +84,7 @@ class ScoreGoal(Objective):
         return self.evaluator.metric.sign * self.job.goal
 
     def margin(self, rows: Rows, best: Rows) -> float:
-        return self._chance(float(self.values(rows, self.evaluator.draws(self.evaluator.samples.search)).std()))
+        return self.chance(rows)
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,6 +41,7 @@ FAR_SHORT = 0.15  # of the way from the start to the goal
 FEW, COSTLY = 8, 0.2  # moves, and a share of all int16's cost
 LEFT_BY_A_REWRITE = 1 / 4  # of the error: it halves the step at least
 WORTH_A_BUILD = 0.1  # of all that moves can still gain
+UNDERRATED = 4  # a preview shows the error that a fit leaves in a usual layer, and the worst keep this much more
 LONG = 16  # moves. The scores of longer plans scatter by more than one move gains.
 PRUNING_TRIES, PRUNING_CONFIDENCE = 6, 0.8
 NEGLIGIBLE = 0.05  # of the error that no move removes: the last moves gain less than this together, or 0.2 dB
@@ -91,7 +92,7 @@ class Ranking:
         return whole[: sum(cost <= self.most_cost for cost in running_costs(whole)[1:])]
 
     def add_last_resorts(self) -> None:
-        self._gains |= {move: move.gain for move in self._proposed(self.last_resorts, self._draft)}
+        self._gains |= {move: UNDERRATED * move.gain for move in self._proposed(self.last_resorts, self._draft)}
         self.last_resorts = []
 
     def cheap(self) -> Moves:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from qbisect.diagnose.findings import Findings
 from qbisect.model.recipe import Recipe
 from qbisect.remedies.protocol import Remedy, cost_of
@@ -18,7 +20,7 @@ LOG = logging.getLogger(__name__)
 TRIES = 4  # builds, at one aim
 RESOLVED = 0.7  # of the way to all moves: with no goal to reach, the order is made exact that far
 FINE_ENOUGH = 0.2  # of a plan's cost: a smaller saving is not worth a build
-CLOSE = 1 / 3  # of the margin: a build that lies less far over the aim ends the round
+CLOSE = 0.75  # of the margin for chance
 
 
 class Round:
@@ -34,6 +36,7 @@ class Round:
         self._trials, self._standings, self._limit, self.base = trials, standings, limit, base
         self._remedies, self._findings = remedies, findings
         self.ranking: Ranking | None = None  # until a plan needs moves
+        self._offsets: dict[bool, tuple[float, float]] = {}  # for the last build under the aim, and that over it
         self.reach = -math.inf  # its best estimated value, if it left the plan to the next round
 
     def run(self, is_last: bool) -> None:
@@ -73,14 +76,22 @@ class Round:
 
     @cached_property
     def _offset(self) -> float:
-        """How much better a build is than its estimate, as far as the last one showed."""
-        return self._standings.gain_of_fit(self.base)
+        """How much better a build is than its estimate, as far as the builds have shown."""
+        trials, standings = self._trials, self._standings
+        if trials.toolchain.effort or not trials.drafts.fits(self.base):
+            return standings.gain_of_fit(self.base)
+        trial = trials.built(self.base, ())  # it takes no longer than its fit
+        if not (trial and trial.rows):
+            return 0.0
+        return standings.surplus_of(trial) - standings.surplus(*trials.estimated([self.base]))
 
     @cached_property
     def _close(self) -> float:
-        """Each build rounds differently, so none hits the aim. Any within this span over it will do."""
-        (rows,) = self._trials.estimated([self.base])
-        return CLOSE * self._standings.margin(rows)
+        """Each fit and each compiler rounds differently. A build that lies up to this far over the aim will do."""
+        trials = self._trials
+        if not (trials.drafts.fits(self.base) or trials.toolchain.effort):
+            return 0.0
+        return CLOSE * self._standings.objective.chance(*trials.estimated([self.base]))
 
     def _surplus(self, moves: Moves) -> float:
         (rows,) = self._ranked.rows(moves) if moves else self._trials.estimated([self.base])
@@ -126,7 +137,7 @@ class Round:
                 if not (trial and self._standings.meets(trial)):
                     return
             else:
-                moves = ranking.cheapest(self._standings.surplus, self._close / 3 - self._offset)
+                moves = ranking.cheapest(self._standings.surplus, self._close / 2 - self._offset)
                 moves = moves if cost_of(moves) > short else ranking.beyond((1 + FINE_ENOUGH) * short)
                 if attempt == TRIES or cost_of(moves) >= (1 - FINE_ENOUGH) * enough:
                     return
@@ -137,10 +148,16 @@ class Round:
                 return
             surplus = self._standings.surplus_of(trial)
             LOG.info("Built: %d moves lie %+.2f from the aim", len(trial.moves), surplus)
-            self._offset += surplus - self._surplus(trial.moves)
+            self._correct(surplus, surplus - self._surplus(trial.moves) + self._offset)
             short, enough = (short, cost_of(trial.moves)) if surplus >= 0 else (cost_of(trial.moves), enough)
             if short >= (1 - FINE_ENOUGH) * enough or not enough or 0 <= surplus <= self._close:
                 return
+
+    def _correct(self, surplus: float, offset: float) -> None:
+        """With a build on each side of the aim, the offset that counts is the one between them."""
+        self._offsets[surplus >= 0] = surplus, offset
+        surpluses, offsets = zip(*sorted(self._offsets.values()), strict=True)
+        self._offset = float(np.interp(self._close / 2, surpluses, offsets))
 
     def _built(self, moves: Moves) -> Trial | None:
         """Idle workers build the plan that comes next if this one falls just short."""

@@ -20,7 +20,7 @@ class Standings:
     def __init__(self, trials: Trials, objective: Objective, limit: Limit, judge: Judge, must_change: bool) -> None:
         """`must_change` if the user's own model is no answer, however accurate."""
         self._trials, self.objective, self._limit, self._judge = trials, objective, limit, judge
-        self.must_change = must_change
+        self.must_change, self._first_overfitting = must_change, dict[Recipe, float]()
         self._overfitting, self._shift = cache(self._overfitting_of), cache(self._shift_of)
 
     @property
@@ -61,11 +61,8 @@ class Standings:
         """With this share of the objective's margin."""
         if not trial.rows or trial.artefact.objection or self._limit.is_too_slow(trial):
             return False
-        spared = (1 - margin) * self.margin(trial.rows)
+        spared = (1 - margin) * self.objective.margin(trial.rows, self._best_rows)
         return self.surplus_of(trial) + spared >= 0 and not self.gains_too_little
-
-    def margin(self, rows: Rows) -> float:
-        return self.objective.margin(rows, self._best_rows)
 
     def surplus(self, rows: Rows) -> float:
         return self.objective.surplus(rows, self._best_rows)
@@ -94,7 +91,8 @@ class Standings:
         trials, value = self._trials, self.objective.value
         if not trials.drafts.fits(recipe):
             return 0.0
-        return value(trials.simulated(recipe)) - self._overfitting(recipe) - value(*trials.estimated([recipe]))
+        overfitted = self._first_overfitting.setdefault(recipe, self._overfitting(recipe))
+        return value(trials.simulated(recipe)) - overfitted - value(*trials.estimated([recipe]))
 
     @property
     def _best_rows(self) -> Rows:
@@ -103,7 +101,9 @@ class Standings:
         return rows
 
     def _correction(self, trial: Trial) -> float:
-        return self._shift(trial) - self._overfitting(trial.recipe, trial)
+        """The few unseen samples tell the overfitting roughly, so it is pooled with that of the round's first fit."""
+        own = self._overfitting(trial.recipe, trial)
+        return self._shift(trial) - (own + self._first_overfitting.setdefault(trial.base, own)) / 2
 
     def _overfitting_of(self, recipe: Recipe, trial: Trial | None = None) -> float:
         """Of a build, or else of the simulation."""
