@@ -64,6 +64,7 @@ class Bench:
         folder, start = self.work / limit, time.monotonic()
         shutil.rmtree(folder, ignore_errors=True)
         options = ["--samples", self.samples, "--toolchain", self.toolchain, "--max-latency", limit, "-o", folder]
+        options += ["--workers", "1"]
         done = subprocess.run(
             [sys.executable, "-m", "qbisect", "run", "--hb-config", *map(str, (config.path, *options))]
         )

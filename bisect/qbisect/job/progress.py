@@ -53,7 +53,7 @@ class Progress:
     def expect_rounds(self, fit_samples: Sequence[int]) -> None:
         """For each round that the search may need, the samples that it fits weights on, or 0."""
         with self._lock:
-            more = (12 * self._samples + 3 * FIT_PASSES * count if count else 0 for count in fit_samples)
+            more = (12 * self._samples + 2 * FIT_PASSES * count if count else 0 for count in fit_samples)
             rounds = [(PLANNING, self._round + Counter({INFERENCES: each})) for each in more]
             others = [each for each in self._later if each[0] != PLANNING]
             self._later = [*others[:-1], *rounds, *others[-1:]]
