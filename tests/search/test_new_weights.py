@@ -90,6 +90,15 @@ def test_int16_is_added_only_for_what_the_free_remedies_leave(tmp_path):
     assert result["verdict"] == "fixed" and sqnr_db(quants, tmp_path / "out/mixed.onnx") > goal - 1.5
 
 
+@pytest.mark.parametrize(("goal", "needs_weights"), [(25, False), (45, True)])
+def test_beside_a_fit_weights_get_16_bits_only_where_a_cheap_plan_falls_short(tmp_path, goal, needs_weights):
+    quants = make_twins(tmp_path, chain(4))
+    quants.rescale("layer_1_out", 30)
+    quants.coarsen_weights("layer_2", 4)
+    result = run_inline(**quants.options(remedies="int16,weights,rounding", metric="sqnr", goal=goal))
+    assert result["plan"]["quantizers"] > 0 and bool(result["plan"]["weights"]) == needs_weights
+
+
 def test_the_held_out_samples_are_used_once_and_never_change_the_plan(tmp_path):
     quants, files, verdicts = make_twins(tmp_path, chain(22)), [], []
     quants.rescale("layer_4_out", 30)

@@ -16,7 +16,7 @@ from qbisect.model.mixed import exact_values
 from qbisect.model.recipe import FLOAT, Format, Recipe
 from qbisect.model.revision import noting, revised
 from qbisect.remedies import REMEDIES
-from qbisect.remedies.protocol import Move, Remedy, Stage
+from qbisect.remedies.protocol import Move, Remedy, Stage, running_costs
 from qbisect_workers.graph.edits import Quantize
 from qbisect_workers.tasks.probes import Simulated
 from scores import held_out, shipped_db
@@ -171,6 +171,11 @@ def test_a_plan_just_over_the_limit_is_named_with_the_option_that_gets_it(run_on
 
 def test_a_move_that_alone_breaks_the_limit_leaves_room_for_the_next(run_on):
     assert nodes(run_on(Board(dear="layer_1"), max_latency="1.25x")) == {"layer_3", "layer_5"}
+
+
+def test_what_moves_share_is_paid_by_the_first_of_them():
+    moves = [Move(Recipe(), 5, shared={"conv": 4}), Move(Recipe(), 2), Move(Recipe(), 7, shared={"conv": 4})]
+    assert running_costs(moves) == [0, 5, 7, 10]
 
 
 def test_a_remedy_that_changes_weights_needs_no_change_of_the_product(tmp_path, monkeypatch):

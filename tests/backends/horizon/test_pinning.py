@@ -4,10 +4,12 @@ import numpy as np
 import onnx
 import pytest
 import yaml
+from onnx import numpy_helper
 
 from evaluators import metering
 from jobs import run_inline
 from models import Net
+from qbisect import run as run_job
 from qbisect.backends.horizon.build import build_sources
 from qbisect.backends.horizon.calibration import as_chosen
 from qbisect.backends.horizon.chips import S100, X5
@@ -20,6 +22,7 @@ from qbisect.job.options import make_job
 from qbisect.model.graphs import attributes
 from qbisect.model.quant_model import Quantizer, QuantModel
 from qbisect.model.recipe import Recipe
+from qbisect_workers.graph import weights
 from qbisect_workers.graph.edits import QuantParams
 
 
@@ -84,6 +87,19 @@ def test_a_plan_with_new_weights_names_its_model_and_says_what_changed(build):
     model = onnx.load(folder.parent / "out" / config["model_parameters"]["onnx_model"])
     bits = [attributes(node)["bits"] for node in model.graph.node if node.op_type == "HzQuantize"]
     assert bits.count(16) >= result["plan"]["quantizers"] > 0
+
+
+@pytest.mark.parametrize("remedies", ["all", "int16,weights"])
+def test_the_files_for_hb_mapper_hold_the_weights_that_a_run_keeps_apart(build, monkeypatch, remedies):
+    folder, files = build("uneven"), []
+    for least in (64, 2**30):
+        monkeypatch.setattr(weights, "LEAST_BYTES", least)
+        out = folder.parent / str(least)
+        options = {"metric": "sqnr", "goal": 99, "remedies": remedies, "builds": 0, "workers": 1}
+        run_job(hb_config=folder / "model.yaml", output=out, **options)
+        (path,) = out.glob("*.onnx")
+        files.append([numpy_helper.to_array(tensor).tobytes() for tensor in onnx.load(path).graph.initializer])
+    assert files[0] == files[1]
 
 
 def test_an_output_keeps_its_integer_type_where_the_user_reads_it(build):
