@@ -50,10 +50,8 @@ class Round:
         elif self._surplus(()) >= 0 and (trial := trials.built(self.base, ())) and standings.meets(trial):
             self._build_all_int16()
             return
-        elif (self._ranked.last_resorts or not is_last) and self._surplus(self._ranked.cheap()) < 0:
-            self._ranked.add_last_resorts()
-            if not is_last and self._is_left_to_the_next():
-                return
+        elif not is_last and self._is_left_to_the_next():
+            return
         if not objective.job.wants_best:
             self._build_all_int16()
             self._cheapest()
@@ -101,7 +99,7 @@ class Round:
         """A round that cannot reach the goal, or only at great cost, builds nothing."""
         ranking, backend = self._ranked, self._trials.drafts.given.backend
         is_thrifty = self._standings.objective.job.goal_is_drop or backend.prefers_new_weights
-        if not is_thrifty and self._surplus(ranking.order) >= 0:
+        if self._surplus(ranking.cheap() if is_thrifty else ranking.order) >= 0:
             return False
         self.reach = self._standings.objective.value(*ranking.rows(ranking.order))
         return True
@@ -132,6 +130,8 @@ class Round:
         """Estimates choose a plan, and each build corrects them. The builds close in on the aim from both sides."""
         ranking, short, enough = self._limited, -1.0, math.inf  # the costs of the nearest builds on each side
         for attempt in range(TRIES + 1):
+            if ranking.last_resorts and enough == math.inf and self._surplus(ranking.cheap()) < 0:
+                ranking.add_last_resorts()
             if enough == math.inf and (attempt == TRIES or self._surplus(ranking.order) < 0):
                 trial = self._top()
                 if not (trial and self._standings.meets(trial)):
