@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from qbisect.diagnose.causes import LEAST_SHARE
 from qbisect.diagnose.findings import Findings
 from qbisect.diagnose.sources import bisect_weights
 from qbisect.model.recipe import WIDE, Format, Recipe
@@ -24,9 +25,10 @@ class Weights(Remedy):
         if not any(costs):
             return []
         bisection, most, moves = bisect_weights(findings.evaluator), max(FEW, len(quant.weights) // 4), []
-        bisection.expose(NOTICEABLE, most)
+        least = min(NOTICEABLE, LEAST_SHARE * bisection.root.error)  # a gross fault elsewhere makes them all look small
+        bisection.expose(least, most)
         for index, error in sorted(bisection.singles.items(), key=lambda single: -single[1])[:most]:
-            if error >= NOTICEABLE and (cost := costs[index]):
+            if error > least and (cost := costs[index]):
                 moves.append(Move(Recipe.of([Format(quant.weights[index].tensor_id, self.name, WIDE)]), cost, error))
         return moves
 
