@@ -8,7 +8,7 @@ from qbisect.job.progress import BUILDS, INFERENCES, Progress
 
 GROUPS, SAMPLES = 100, 20
 START = [("Measuring", 80), ("Diagnosing", 220)]
-ROUND, FITTING_ROUND, END = ("Planning", 560), ("Planning", 560 + 240 + 12 * 50), ("Reporting", 60)
+ROUND, FITTING_ROUND, END = ("Planning", 560), ("Planning", 560 + 240 + 8 * 50), ("Reporting", 60)
 
 
 def statuses(stages, rounds=(0,), building=0):
