@@ -4,7 +4,7 @@
 
 TOOLS_DIR holds npu.py, which judges every row, and DIR the environments that `npu.py install` made.
 QBISECT_CORPUS names the built corpus. A row is METHOD:MODEL. Each is kept in WORK_DIR, until you delete it.
-labelled.py judges yolov5n, on the hb_mapper toolchain's Python in QBISECT_TOOLCHAIN, which has pycocotools.
+labelled.py, from TOOLS_DIR too, judges yolov5n.
 """
 
 import argparse
@@ -66,7 +66,7 @@ np.save("judged.npy", [second.inference([sample], data_format=["nchw"])[0] for s
 def output_of(folder: Path, *command: object) -> str:
     environment = os.environ | {"OMP_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
     done = subprocess.run([*map(str, command)], cwd=folder, env=environment, capture_output=True, errors="replace")
-    if done.returncode > 1:
+    if done.returncode > ("qbisect" in command):  # its 1 is a verdict
         sys.exit(f"{command} failed: {done.stderr[-2000:]}")
     return done.stdout
 
@@ -99,12 +99,12 @@ def measure(method: str, model: Path, out: Path, tools: Path, toolchains: Path) 
 def measure_yolo(model: Path, out: Path, tools: Path, toolchains: Path) -> dict[str, Any]:
     """On RKNN, from the float model, with no goal given."""
     out.mkdir(parents=True, exist_ok=True)
-    judge = (Path(os.environ["QBISECT_TOOLCHAIN"]).absolute() / "bin/python", tools / "labelled.py")
+    judge = (sys.executable, tools / "labelled.py")
     output_of(out, *judge, "write", "yolov5n", "samples")
     options = ("--samples", "samples/cal", "--target", "rknn", "--toolchain", toolchains / "rknn", "--workers", 1)
     output_of(out, sys.executable, "-m", "qbisect", "run", model, *options, "-o", "plan")
     result = json.loads((out / "plan/result.json").read_text())
-    output_of(out, judge[0], "-c", JUDGED_INPUTS, tools)
+    output_of(out, sys.executable, "-c", JUDGED_INPUTS, tools)
     output_of(out, toolchains / "rknn/bin/python", "-c", RKNN_OUTPUTS, model)
     figures = json.loads(output_of(out, *judge, "judge", "yolov5n", model, "judged.npy").splitlines()[-1])
     (out / "judged.npy").unlink()
