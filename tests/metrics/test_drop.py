@@ -74,6 +74,11 @@ def test_noise_counts_where_no_sample_is_near_a_tie_and_no_answer_changed():
     assert drop(clean, noisy) > 0.01 > 0.001 > drop(clean, clean + (noisy - clean) / 10)
 
 
+def test_a_sure_answer_that_is_clipped_and_still_sure_costs_nothing():
+    clean = 40 * np.eye(10, dtype="f")[np.arange(50) % 10][:, None] + normal(50, 1, 10)
+    assert drop(clean, clean.clip(max=10), "classifier") < 0.01
+
+
 def test_scores_with_no_scale_of_their_own_are_not_all_ties():
     cosines = normal(100, 1, 30) / 50
     assert drop(cosines, cosines + normal(100, 1, 30, seed=1) / 100, "classifier") > 0.05
@@ -194,6 +199,21 @@ def test_a_segmenters_small_class_counts_as_much_as_a_large_one():
     clean = np.moveaxis(softmax(9 * np.eye(4, dtype="f")[classes]), 4, 2)
     lost = np.moveaxis(softmax(9 * np.eye(4, dtype="f")[np.where(classes == 3, 1, classes)]), 4, 2)
     assert drop(clean, lost, **IMAGE) > 0.1
+
+
+def sure_masks():
+    """Calibrated, with soft edges and a background that is as sure as float32 allows."""
+    smooth = normal(16, 1, 1, 8, 8).repeat(16, axis=3).repeat(16, axis=4)
+    return 40 * (smooth - 1) + normal(*smooth.shape, seed=1), {"size": (128, 128), "ops": [{"Sigmoid"}]}
+
+
+@pytest.mark.parametrize("noise", [0.5, 2])
+def test_a_masks_estimate_is_its_true_drop_whether_or_not_its_sure_logits_are_clipped(noise):
+    clean, known = sure_masks()
+    chances, noisy = sigmoid(clean), clean + noise * normal(*clean.shape, seed=2)
+    before, after = ((chances * on).sum() / (chances + on - chances * on).sum() for on in (clean > 0, noisy > 0))
+    for limit in (np.inf, 4):
+        assert 1 / 1.6 < drop(chances, sigmoid(noisy.clip(-limit, limit)), **known) / (1 - after / before) < 1.6
 
 
 def test_a_decoder_is_judged_by_its_tokens_and_not_by_its_inner_outputs():

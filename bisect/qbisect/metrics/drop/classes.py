@@ -23,6 +23,7 @@ NEAR = 2.0  # in logits: a class that is further behind has under a seventh of t
 TIE = 0.5  # in logits: the width over which near ties are counted
 SHARPNESS = 8  # of the smooth step that counts a class as it overtakes
 STEP = 1 / 255  # a probability that is rounded to 0 was under this
+FAR = 10.0  # in logits: a range may clip a larger lead to this, and that is no noise
 LEAST = 1e-30
 # Training with smoothed labels makes a classifier less sure than it is right, by a temperature of down to about 0.8.
 SURE, MOST_SMOOTHED = 0.98, 1.25
@@ -65,10 +66,12 @@ class Classes(Estimator):
         noise = rivals @ (variance / (1 + variance / NEAR))
 
         # A class that comes from far behind is counted where it is seen. One that nearly wins counts a little.
+        # A mask has so many answers that it needs less of that.
         leads, weights = logits[:, :1] - logits, self.counting(classes)
         counts = (leads > NEAR) & ~self._only_moved(classes, classes[:, -1:])
         counts[:, :-1] &= classes[:, :1] == classes[:, -1:]
-        reach = np.clip((errors - errors[:, :1]) / np.maximum(leads, NEAR), 0, 2) ** SHARPNESS
+        left, span = leads - (errors - errors[:, :1]), np.clip(leads, NEAR, NEAR if self.task == "segmenter" else FAR)
+        reach = np.clip(1 - left / span, 0, 2) ** SHARPNESS
         lost = counts * reach / (1 + reach) * -np.expm1(-leads) * np.maximum(weights, weights[:, :1])
         clear = softmax(logits[:, :-1])[:, 0] @ lost.max(axis=1) / self.right
 
@@ -100,8 +103,10 @@ class Classes(Estimator):
         return weights
 
     def rivalling(self, logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        """Without the classes that could win and change nothing."""
+        """Without the classes that could win and change nothing. A mask has enough near ties to spare its far ones."""
         harmless = self._only_moved(classes, classes[:, :2]) & (classes != classes[:, :1])
+        if self.task == "segmenter":
+            harmless |= logits[:, :1] - logits > 2 * NEAR
         return np.where(harmless, -np.inf, logits)
 
     def _only_moved(self, classes: np.ndarray, kept: np.ndarray) -> np.ndarray:
