@@ -105,6 +105,31 @@ def mobile():
     return net.model(net.layer(net("LeakyRelu", net.layer(x, 16, 3, 2), alpha=0.1), 10), opset=11)
 
 
+def functions():
+    """Each function between two Convs, with an output of its own."""
+    net = CameraNet()
+    x, outputs = net.silu("images", 8, 3, 2, gain=4), []
+    for function in (
+        lambda x: net("HardSigmoid", x),
+        lambda x: net("HardSigmoid", x, alpha=0.3, beta=0.4),
+        lambda x: net("HardSigmoid", x, alpha=1 / 6),
+        lambda x: net("HardSigmoid", net("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4), alpha=0.5),
+        lambda x: net("Mul", x, net("HardSigmoid", x)),
+        lambda x: net("Mul", x, net("Sigmoid", net("Mul", x, 1.702))),
+        lambda x: net("Mul", x, net("Tanh", net("Softplus", x))),
+        lambda x: net("Elu", x, alpha=0.5),
+        lambda x: net("LeakyRelu", x, alpha=0.3),
+        lambda x: net("PRelu", x, np.linspace(0, 0.5, 8).reshape(8, 1, 1)),
+        lambda x: net("Clip", x, -1.0, 2.0),
+        lambda x: net("Tanh", x),
+        lambda x: net("Sigmoid", x),
+        lambda x: net("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4),
+        lambda x: net("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1),
+    ):
+        outputs.append(net.layer(function(net.layer(x, 8)), 8))
+    return net.model(*outputs, opset=11)
+
+
 def write_project(folder, model, samples=12, **model_parameters):
     """Returns the config's path."""
     (folder / "cal").mkdir(parents=True)

@@ -163,6 +163,20 @@ def test_every_rewrite_compiles_to_what_was_simulated_and_free_ones_add_no_step(
             assert built.speed.latency_us <= given.speed.latency_us
 
 
+@pytest.mark.parametrize(("rewrite", "widths"), [("", "int8"), ("", "int16"), ("padded", "even"), ("padded", "odd")])
+def test_each_function_compiles_with_its_own_attributes(toolchain, tmp_path, rewrite, widths):
+    """hb_mapper itself ignores those of a HardSigmoid, and the count_include_pad of an AveragePool."""
+    config = camera_nets.write_project(tmp_path / "project", camera_nets.functions())
+    with drafting(config, tmp_path, toolchain=toolchain) as drafts:
+        (quant, formats), sample = plan(drafts, rewrite, widths=widths), first_sample(drafts)
+        built = drafts.given.toolchain.build(quant, formats)
+    compiled = VendorSession(VendorProcess(Toolchain(str(toolchain))), built.integer, ["images"]).run(sample)
+    exact, simulated = (np.split(outputs(quant, sample, edits), len(compiled)) for edits in ((), quant.edits(formats)))
+    assert not built.objection
+    for name, each, ours in zip(compiled, exact, simulated, strict=True):
+        assert sqnr_db(each, compiled[name].ravel()) > sqnr_db(each, ours) - 3, name
+
+
 def test_the_bin_computes_what_the_integer_model_does_with_our_tables_and_padding(toolchain, tmp_path):
     """On the vendor's simulator of the BPU's instructions."""
     config = camera_nets.write_project(tmp_path / "project", camera_nets.mobile())

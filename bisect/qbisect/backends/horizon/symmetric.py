@@ -26,6 +26,7 @@ INT16 = QuantParams((1.0,), (0,), 16, True)
 CLAMPS = ("Clip", "Relu")
 TABLES = (*CLAMPS, "Elu", "HardSigmoid", "HzGelu", "HzHardSwish", "HzMish", "HzSwish", "LeakyRelu", "Sigmoid", "Tanh")
 PASSING = MOVING_OPS - {"Pad"}
+UNSHIFTED = "/unshifted"
 
 
 def make_symmetric(model: onnx.ModelProto) -> None:
@@ -48,6 +49,21 @@ def _stored(qparams: QuantParams) -> QuantParams:
     if qparams.signed:
         return qparams
     return INT16.holding(*qparams.bounds) if qparams.bits > 8 else QuantParams(qparams.scales, (0,), 8, True)
+
+
+def _has_other_slope(node: onnx.NodeProto) -> bool:
+    """hb_mapper compiles every HardSigmoid with an alpha of 1/6 and a beta of 1/2."""
+    return node.op_type == "HardSigmoid" and not np.allclose(_slope_and_middle(node), (1 / 6, 1 / 2))
+
+
+def _slope_and_middle(node: onnx.NodeProto) -> tuple[float, float]:
+    return attributes(node).get("alpha", 0.2), attributes(node).get("beta", 0.5)
+
+
+def _skips_padding(node: onnx.NodeProto) -> bool:
+    """hb_mapper compiles every AveragePool as if its padding counted."""
+    given = attributes(node)
+    return node.op_type == "AveragePool" and any(given.get("pads", ())) and not given.get("count_include_pad")
 
 
 class _Lowering:
@@ -74,7 +90,12 @@ class _Lowering:
             self._take_back(node, offsets[0])
         elif not (node.op_type == "Add" and self._sum(node)):
             node.input[:] = [self._without_offset(name) for name in node.input]
-        self._add(node)
+        if _has_other_slope(node):
+            self._to_usual_slope(node)
+        if _skips_padding(node):
+            self._counting_padding(node)
+        else:
+            self._add(node)
 
     def _quantizer(self, node: onnx.NodeProto, qparams: QuantParams) -> None:
         source, output = node.input[0], node.output[0]
@@ -113,11 +134,11 @@ class _Lowering:
 
     def _table(self, node: onnx.NodeProto) -> bool:
         source, output = node.input[0], node.output[0]
-        before, (after, *others) = self._qparams.get(source), self._behind(output) or [None]
+        before, (after, *others) = self._before(source), self._behind(output) or [None]
         if others or not (before and after and before.bits == after.bits == 8):
             return False
-        if not (_offset(before) or _offset(after) or node.op_type == DIP):  # hb_mapper has a table of its own
-            return False
+        if not (_offset(before) or _offset(after) or node.op_type == DIP or _has_other_slope(node)):
+            return False  # hb_mapper has a table of its own
         values = np.arange(-128, 128) * before.step - _offset(before)
         table = _stored(after).encode(self._computed(node, values) + _offset(after))
         graph, codes, results = self._model.graph, f"{output}/inputs", f"{output}/results"
@@ -126,6 +147,32 @@ class _Lowering:
         self._add(helper.make_node("HzLut", inputs, [results], node.name, domain=DOMAIN, lut_type="linear", **given))
         self._offsets[self._add(dequantize_node(graph, results, output, _stored(after)))] = _offset(after)
         return True
+
+    def _to_usual_slope(self, node: onnx.NodeProto) -> None:
+        (slope, middle), name, before = _slope_and_middle(node), node.output[0], self._before(node.input[0])
+        if before:
+            reach, shift = 6 * abs(slope) * np.abs(before.bounds).max(), 6 * (middle - 1 / 2)
+            node.input[0] = self._exact(self._times(node.input[0], [6 * slope], f"{name}/scaled"), reach)
+            if shift:
+                node.input[0] = self._exact(self._plus(node.input[0], shift, f"{name}/moved"), reach + abs(shift))
+            del node.attribute[:]
+            node.attribute.append(helper.make_attribute("alpha", 1 / 6))
+
+    def _counting_padding(self, pool: onnx.NodeProto) -> None:
+        """As a Conv, which takes int16 too. A Mul makes up for the zeros along the border."""
+        output, before, given = pool.output[0], self._before(pool.input[0]), attributes(pool)
+        shape = self._topology.shape(self._topology.origin(pool.input[0].removesuffix(UNSHIFTED), (CALIBRATION,)))
+        if not (before and shape and shape[1]) or given.get("ceil_mode"):
+            self._add(pool)
+            return
+        window = {key: given[key] for key in ("kernel_shape", "pads", "strides") if key in given}
+        counting = helper.make_node(pool.op_type, pool.input, pool.output, count_include_pad=1, **window)
+        gains, name = 1 / self._computed(counting, np.ones((1, *shape[1:]))), f"{output}/padded"
+        mean = np.full((shape[1], 1, *given["kernel_shape"]), 1 / np.prod(given["kernel_shape"]), np.float32)
+        weights = self._add(weights_node(self._constant(f"{name}/weights", mean), mean, shape[1]))
+        self._add(helper.make_node("Conv", [pool.input[0], weights], [name], pool.name, group=shape[1], **window))
+        factors = self._exact(name, np.abs(before.bounds).max()), self._constant(f"{output}/gains", gains)
+        self._add(helper.make_node("Mul", [factors[0], self._exact(factors[1], gains.max())], [output], output))
 
     def _computed(self, node: onnx.NodeProto, values: np.ndarray) -> np.ndarray:
         ends = [
@@ -172,7 +219,7 @@ class _Lowering:
     def _without_offset(self, name: str) -> str:
         if not self._offsets[name]:
             return name
-        if (plain := f"{name}/unshifted") not in self._made:
+        if (plain := name + UNSHIFTED) not in self._made:
             exact = INT16.holding(*self._qparams[self._topology.origin(name, PASSING)].bounds)
             self._add(calibration_node(self._plus(name, -self._offsets[name], f"{plain}/sum"), plain, exact))
         return plain
@@ -180,6 +227,12 @@ class _Lowering:
     def _plus(self, source: str, value: float, output: str) -> str:
         constant = self._constant(f"{output}/value", [value])
         return self._add(helper.make_node("Add", [source, constant], [output], output))
+
+    def _times(self, source: str, values: np.ndarray | list[float], output: str) -> str:
+        return self._add(helper.make_node("Mul", [source, self._constant(f"{output}/value", values)], [output], output))
+
+    def _exact(self, source: str, reach: float) -> str:
+        return self._add(calibration_node(source, f"{source}/exact", INT16.holding(0, float(reach))))
 
     def _add_to_bias(self, conv: onnx.NodeProto, values: float | np.ndarray) -> None:
         """As a new constant: the old one may be shared."""
@@ -192,6 +245,9 @@ class _Lowering:
         add_constant(self._model.graph, name, np.asarray(values, np.float32))
         self._topology.constants[name] = self._model.graph.initializer[-1]
         return name
+
+    def _before(self, name: str) -> QuantParams | None:
+        return self._qparams.get(self._topology.origin(name.removesuffix(UNSHIFTED), PASSING - {"Concat"}))
 
     def _behind(self, name: str, through: tuple[str, ...] = ()) -> list[QuantParams | None]:
         return [self._qparams.get(node.output[0]) for node, _ in self._topology.users(name, through)]
