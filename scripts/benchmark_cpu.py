@@ -2,8 +2,8 @@
 
     benchmark_cpu.py WORK_DIR --tools TOOLS_DIR [--runs N] [MODEL ...]
 
-TOOLS_DIR holds judge.py and by_hand.py. QBISECT_CORPUS names the built corpus. The recipes by hand take minutes, so
-their figures are kept in WORK_DIR and used again; delete that file to measure them anew.
+TOOLS_DIR holds judge.py and by_hand.py, which needs huggingface_hub. QBISECT_CORPUS names the built corpus. The recipes
+by hand take minutes, so their figures are kept in WORK_DIR and used again; delete that file to measure them anew.
 """
 
 import argparse
