@@ -162,15 +162,16 @@ class _Lowering:
         """As a Conv, which takes int16 too. A Mul makes up for the zeros along the border."""
         output, before, given = pool.output[0], self._before(pool.input[0]), attributes(pool)
         shape = self._topology.shape(self._topology.origin(pool.input[0].removesuffix(UNSHIFTED), (CALIBRATION,)))
-        if not (before and shape and shape[1]) or given.get("ceil_mode"):
+        sizes = [size or 1 for size in shape or ()]
+        if not (before and sizes) or given.get("ceil_mode"):
             self._add(pool)
             return
         window = {key: given[key] for key in ("kernel_shape", "pads", "strides") if key in given}
         counting = helper.make_node(pool.op_type, pool.input, pool.output, count_include_pad=1, **window)
-        gains, name = 1 / self._computed(counting, np.ones((1, *shape[1:]))), f"{output}/padded"
-        mean = np.full((shape[1], 1, *given["kernel_shape"]), 1 / np.prod(given["kernel_shape"]), np.float32)
-        weights = self._add(weights_node(self._constant(f"{name}/weights", mean), mean, shape[1]))
-        self._add(helper.make_node("Conv", [pool.input[0], weights], [name], pool.name, group=shape[1], **window))
+        gains, name = 1 / self._computed(counting, np.ones((1, *sizes[1:]))), f"{output}/padded"
+        mean = np.full((sizes[1], 1, *given["kernel_shape"]), 1 / np.prod(given["kernel_shape"]), np.float32)
+        weights = self._add(weights_node(self._constant(f"{name}/weights", mean), mean, sizes[1]))
+        self._add(helper.make_node("Conv", [pool.input[0], weights], [name], pool.name, group=sizes[1], **window))
         factors = self._exact(name, np.abs(before.bounds).max()), self._constant(f"{output}/gains", gains)
         self._add(helper.make_node("Mul", [factors[0], self._exact(factors[1], gains.max())], [output], output))
 
