@@ -215,6 +215,29 @@ def test_a_limit_on_latency_gives_the_most_accurate_plan_within_it(run_on):
     assert "within --max-latency" in run_on(Board(), max_latency="0.5x")["summary"]
 
 
+def test_the_limit_is_used_up_where_moves_are_far_cheaper_than_their_price(tmp_path, monkeypatch):
+    class Overpriced(Board):
+        costs_are_us = True
+
+        def int16_options(self, quant):
+            return [Int16Option(group.quantizers, 100) for group in quant.groups]
+
+        def toolchain(self, evaluator, pair):
+            return Quicker(self, evaluator.quant)
+
+    class Quicker(BoardCompiler):
+        def compile(self, recipe):
+            latency = 700 + 25 * len(recipe.bits) if recipe.bits else 1000
+            return replace(super().compile(recipe), speed=Speed(latency, 0, 1, None), price=latency)
+
+    quants = make_twins(tmp_path, chain(30))
+    for layer in range(29):
+        quants.rescale(f"layer_{layer}_out", 3)
+    monkeypatch.setitem(BACKENDS, Board.name, Overpriced())
+    result = run_inline(**quants.options(target=Board.name, remedies="int16", max_latency="1.1x", goal=60))
+    assert 1050 <= next(each["latency_us"] for each in result["builds"] if each["model"] == "plan") <= 1100
+
+
 @pytest.mark.parametrize("helps", [True, False])
 def test_a_guard_stays_only_if_the_model_gains_by_it(run_on, monkeypatch, helps):
     class Fusing(BoardCompiler):

@@ -98,8 +98,11 @@ class Limit:
         (fast, fast_ratio), slow = self._bracket()
         if slow and math.isinf(slow[1]):
             return (fast + slow[0]) / 2
+        first, first_ratio = min(self._times, default=(fast, fast_ratio))
         if slow:
             slope = (slow[1] - fast_ratio) / ((slow[0] - fast) or 1)
+        elif first < fast and first_ratio < fast_ratio:  # not from int8: a plan's free changes may save time
+            slope = (fast_ratio - first_ratio) / (fast - first)
         elif self._trials.drafts.given.backend.costs_are_us and (speed := self._trials.given.artefact.speed):
             slope = 1 / (speed.latency_us or 1)
         else:
