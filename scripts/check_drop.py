@@ -25,6 +25,7 @@ from qbisect.metrics.precision import average_precisions, rankings
 from qbisect.metrics.scoring import Scorer
 from qbisect.metrics.signal import Auto
 from qbisect.samples.labels import Objects
+from qbisect.search.drops import bounded
 
 YOLO_ANCHORS = 25200
 LAYOUTS = {"yolov5n": "yolov5"}  # a record has no background, from which the layout would be found
@@ -75,13 +76,14 @@ def main(tools: str, records: str, *names: str) -> None:
         images = range(len(labelled.images(kind)))
         given = [labelled.images(kind).index(each) for each in labelled.given(kind)]
         test, fitted = given[3::4], [image for at, image in enumerate(given) if at % 4 != 3]
-        some = fitted[: 96 if kind == "imagenet" else 8]
+        some = fitted[: None if kind == "imagenet" else 8]
         examples = Examples([[reference(image)] for image in some], (labelled.SIDES[kind],) * 2, LAYOUTS.get(kind))
         metric = Auto(reading=find_reading(examples))
         scorer = Scorer(metric, (Part("output", 0, None, ((0, 1),), 1.0),))
         table = np.array([scorer.row([reference(image)], [built(image)]) for image in images])
         rows, tested = scorer.rows(table), scorer.rows(table[test])
-        bound = np.quantile(metric.drops(tested, draws(len(test))), 0.95)
+        drawn = metric.drops(tested, draws(len(test)))
+        bound = bounded(metric.drop(tested), drawn, len(test)).widened(metric.factor_error(tested)).high
 
         counts = np.vstack([np.ones(len(images)), draws(len(images), 200)])
         if model not in floats:

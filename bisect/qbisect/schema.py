@@ -67,7 +67,7 @@ class Drop(Record):
 
     model: Role
     value: float
-    interval: Bounds  # each end holds at 95%
+    interval: Bounds  # each end aims at 95%
     source: DropSource
     limited_by: str = ""  # in words: what sets an estimate
     decides: bool  # of this model's drops, the one that a verdict goes by

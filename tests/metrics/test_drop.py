@@ -1,5 +1,7 @@
 """The estimate against a truth that the test draws, and the tasks that are found."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,7 @@ from qbisect.metrics.precision import average_precisions, rankings
 from qbisect.metrics.scoring import Scorer
 from qbisect.metrics.signal import Auto
 from qbisect.samples.labels import Objects
+from qbisect.search.drops import bounded
 
 SIDE = 64
 
@@ -65,6 +68,19 @@ def test_changed_answers_that_were_near_ties_cost_little_and_fifty_samples_tell_
     assert np.mean(clean.argmax(axis=2) != noisy.argmax(axis=2)) > 0.05
     metric, rows = estimated(clean[:50], noisy[:50], "classifier")
     assert np.quantile(metric.drops(rows, draws(50)), 0.95) < min(0.01, 1.3 * metric.drop(rows))
+
+
+def test_the_bounds_cover_the_luck_of_the_examples_that_show_the_near_ties():
+    clean, _ = logits(3000)
+    noisy = clean + 0.3 * normal(*clean.shape, seed=2)
+    whole = np.median([drop(clean[start:][:300], noisy[start:][:300], "classifier") for start in range(0, 3000, 300)])
+    misses = Counter()
+    for start in range(0, 3000, 50):
+        metric, rows = estimated(clean[start:][:50], noisy[start:][:50], "classifier")
+        narrow = bounded(metric.drop(rows), metric.drops(rows, draws(50)), 50)
+        wide = narrow.widened(metric.factor_error(rows))
+        misses.update(narrow=not narrow.low < whole < narrow.high, wide=not wide.low < whole < wide.high)
+    assert misses["wide"] <= 0.15 * 60 < misses["narrow"]
 
 
 def test_noise_counts_where_no_sample_is_near_a_tie_and_no_answer_changed():

@@ -34,7 +34,7 @@ from qbisect_workers.tasks.blobs import Catalog, unpack
 from qbisect_workers.tasks.probes import Outputs
 
 T = TypeVar("T")
-LEAST_EXAMPLES, MOST_EXAMPLES, ENOUGH_VALUES = 8, 96, 1 << 20
+LEAST_EXAMPLES, MOST_EXAMPLES, ENOUGH_VALUES = 8, 256, 1 << 20
 CHANCE_MAP = 0.01
 SAME_SHAPE = 0.01  # of the ratio of width to height, which rounding to pixels moves
 

@@ -81,6 +81,10 @@ class Metric:
         drops = self._drops(rows, np.ones((1, len(rows))))
         return max(drops, key=lambda label: drops[label].item())
 
+    def factor_error(self, rows: Rows) -> float:
+        """A relative standard error of the drop, beside that which draws of the samples show."""
+        return self.reading.factor_error(rows, self.limiting(rows))
+
     def score_drops(self, rows: Rows, counts: np.ndarray) -> Drops:
         """What the score itself tells of the drop."""
         return {}

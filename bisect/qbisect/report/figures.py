@@ -111,7 +111,7 @@ def _drops(result: schema.Result) -> _Column | None:
     }[decisive.source]
     if decisive.source == "estimate" and any(drop.source != "estimate" for drop in result.drops):
         legend += " " + tr("They are too few for your labels or your score to decide.")
-    ends = tr("Each end of its interval holds at 95%.")
+    ends = tr("Its interval shows how far other samples could move it.")
     return _Column(terms.drop(result.metric.task), cells, f"{legend} {ends}")
 
 

@@ -26,7 +26,7 @@ LEAST_DROP = 1e-12
 @dataclass(frozen=True)
 class Drop:
     value: float
-    low: float  # each bound holds at 95%
+    low: float  # each bound aims at 95%
     high: float
     count: int  # of samples, with near copies as one
     source: schema.DropSource = "estimate"
@@ -35,6 +35,11 @@ class Drop:
         return replace(
             self, value=min(self.value + more, 1), low=min(self.low + more, 1), high=min(self.high + more, 1)
         )
+
+    def widened(self, error: float) -> "Drop":
+        """By a relative standard error from another source."""
+        down, up = (math.exp(math.hypot(math.log(end / self.value), BOUND * error)) for end in (self.low, self.high))
+        return replace(self, low=self.value / down, high=min(self.value * up, 1))
 
     def needed(self, most: float) -> int:
         """About how many samples would put both bounds on one side of this level."""
@@ -49,7 +54,7 @@ def in_db(drop: np.ndarray | float) -> np.ndarray:
 
 def estimated_drop(evaluator: Evaluator, rows: Rows, samples: Sequence[str]) -> Drop:
     drops = evaluator.metric.drops(rows, np.vstack([np.ones(len(rows)), evaluator.draws(samples)]))
-    return _bounded(drops[0].item(), drops[1:], len({evaluator.samples.scenes[sample] for sample in samples}))
+    return bounded(drops[0].item(), drops[1:], len({evaluator.samples.scenes[sample] for sample in samples}))
 
 
 def deciding(estimate: Drop, truth: Drop | None, most: float) -> Drop:
@@ -69,8 +74,8 @@ class Judge:
         """The estimate, and the true drop if some of these samples have labels."""
         assert trial.artefact.probe
         (rows,) = self.evaluator.rows([trial.artefact.probe], samples, self.reference)
-        estimate = estimated_drop(self.evaluator, rows, samples).adding(self._hidden_clipping(trial.changes))
-        return estimate, self._true_drop(trial.artefact.probe, samples)
+        estimate = estimated_drop(self.evaluator, rows, samples).widened(self.evaluator.metric.factor_error(rows))
+        return estimate.adding(self._hidden_clipping(trial.changes)), self._true_drop(trial.artefact.probe, samples)
 
     def _hidden_clipping(self, changes: Recipe) -> float:
         """The drop from clipping that no sample shows, because all of them set the ranges."""
@@ -88,13 +93,13 @@ class Judge:
         if not (self.truth and (samples := known_samples(self.truth, samples))):
             return None
         _, score = true_scores(evaluator, self.truth, self.reference, [probe], samples)
-        drop = _bounded(score.drop, score.drops, len({evaluator.samples.scenes[sample] for sample in samples}))
+        drop = bounded(score.drop, score.drops, len({evaluator.samples.scenes[sample] for sample in samples}))
         if len(np.unique(score.drops.round(9))) < len(score.drops) / 2:  # it counts answers, and few or none changed
             drop = replace(drop, high=max(drop.high, drop.value + UNSEEN_EVENTS / drop.count))
         return replace(drop, source="evaluate" if isinstance(self.truth, UserScore) else "labels")
 
 
-def _bounded(value: float, drawn: np.ndarray, count: int) -> Drop:
+def bounded(value: float, drawn: np.ndarray, count: int) -> Drop:
     """A bootstrap of few samples is too narrow. So its tails lie as far out as Student's t puts them."""
     free = max(count - 1, 1)
     t = BOUND + (BOUND**3 + BOUND) / (4 * free) + (5 * BOUND**5 + 16 * BOUND**3 + 3 * BOUND) / (96 * free**2)

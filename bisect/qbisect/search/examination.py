@@ -97,16 +97,18 @@ class Examination:
         if drop.low > most:
             reason = tr("{drop} That is over the limit of {most}.", drop=in_words(drop), most=percent(most))
             return Shortfall(reason, _like_held_out() if self._passes_search(trial) else "")
+        more = tr(
+            "About {count} different test samples would settle it. Give them with --holdout.", count=drop.needed(most)
+        )
+        if drop.source == "estimate" and self.judge.evaluator.metric.factor_error(self.held_out(trial)):
+            more += " " + tr("Give more with --samples too. They show how common near ties are.")
         return Shortfall(
             tr(
                 "{drop} These samples cannot settle whether it is within {most}.",
                 drop=in_words(drop),
                 most=percent(most),
             ),
-            tr(
-                "About {count} different test samples would settle it. Give them with --holdout.",
-                count=drop.needed(most),
-            ),
+            more,
             is_open=True,
         )
 

@@ -75,7 +75,8 @@ class DropGoal(Objective):
         drop = estimated_drop(self.evaluator, rows, self.evaluator.samples.search)
         least = LEAST_MARGIN_DB if self.evaluator.metric.task == "signal" else TASK_MARGIN_DB
         spread = float(in_db(drop.value) - in_db(drop.high))
-        return max(spread * self._fewer + self._chance(spread / BOUND), least)
+        of_factor = -float(in_db(math.exp(BOUND * self.evaluator.metric.factor_error(rows))))
+        return max(math.hypot(spread * self._fewer, of_factor) + self._chance(spread / BOUND), least)
 
 
 class ScoreGoal(Objective):

@@ -41,6 +41,7 @@ class Classes(Estimator):
     weights: tuple[tuple[int, float], ...] = ()  # of the classes that count for less than 1
     sharpness: float = 1.0  # a factor on the logits
     ties: float = 1.0  # the drop for a variance of 1
+    ties_error: float = 0.0  # its relative standard error
     rivals: float = 1.0  # in a usual sample
     right: float = 1.0  # answers in a usual sample
 
@@ -80,10 +81,13 @@ class Classes(Estimator):
         return [noise, rivals.sum(), clear, errors[:, :-1].var(ddof=1) if broad else rivals @ variance / self.rivals]
 
     def drops(self, table: np.ndarray, counts: np.ndarray) -> Drops:
-        noise, rivals, clear, _ = (counts @ table).T
-        drop = self.ties * noise / np.maximum(rivals, LEAST) + clear / counts.sum(axis=1)
+        near, clear = self._near_and_clear(table, counts)
         labels = {"segmenter": tr("the classes of the pixels"), "classifier": tr("the best class")}
-        return {labels.get(self.task, tr("the tokens")): drop}
+        return {labels.get(self.task, tr("the tokens")): near + clear}
+
+    def factor_error(self, table: np.ndarray) -> float:
+        near, clear = self._near_and_clear(table, np.ones((1, len(table))))
+        return self.ties_error * (near / (near + clear + LEAST)).item()
 
     def loss(self, table: np.ndarray) -> np.ndarray:
         return self.ties * table[:, 3] + table[:, 2]
@@ -108,6 +112,10 @@ class Classes(Estimator):
         if self.task == "segmenter":
             harmless |= logits[:, :1] - logits > 2 * NEAR
         return np.where(harmless, -np.inf, logits)
+
+    def _near_and_clear(self, table: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        noise, rivals, clear, _ = (counts @ table).T
+        return self.ties * noise / np.maximum(rivals, LEAST), clear / counts.sum(axis=1)
 
     def _only_moved(self, classes: np.ndarray, kept: np.ndarray) -> np.ndarray:
         """In CTC a class may replace the winner, if a frame beside it had that class, and one has kept the winner."""
@@ -146,8 +154,13 @@ def of_classes(examples: Examples, index: int, axis: int | None, task: str) -> C
     # With one tie more than was seen, as a model that shows none still has some.
     right, rivals = counted @ chances[:, 0] + 1 / 2, pairs @ _variance(chances, _nearness(logits))[1] + 1
     ties = (pairs @ tied + 1 / 4) / (2 * TIE) / right
-    sharpness, ties, rivals, right = rounded(np.array([sharpness, ties, rivals / len(arrays), right / len(arrays)]))
-    return replace(fit, sharpness=sharpness, ties=ties, rivals=rivals, right=right)
+    example = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+    apart = np.bincount(example, pairs * tied / (2 * TIE * ties) - counted * chances[:, 0])
+    error = apart.std() * np.sqrt(len(apart)) / right
+    sharpness, ties, error, rivals, right = rounded(
+        np.array([sharpness, ties, error, rivals / len(arrays), right / len(arrays)])
+    )
+    return replace(fit, sharpness=sharpness, ties=ties, ties_error=error, rivals=rivals, right=right)
 
 
 def class_table(output: np.ndarray, axis: int | None, most: int = MOST_VALUES) -> np.ndarray:

@@ -41,6 +41,10 @@ class Estimator(ABC):
     def loss(self, table: np.ndarray) -> np.ndarray:
         """For each sample, about the drop that its error would cause in a usual sample."""
 
+    def factor_error(self, table: np.ndarray) -> float:
+        """The relative standard error that its drop has from the float examples. No draw of test samples shows it."""
+        return 0.0
+
 
 def means(table: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return counts @ table / counts.sum(axis=1, keepdims=True)

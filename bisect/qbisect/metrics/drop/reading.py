@@ -45,6 +45,13 @@ class Reading:
                 drops[label] = np.maximum(drops.get(label, 0), values)
         return drops
 
+    def factor_error(self, rows: Rows, label: str) -> float:
+        """Of the estimators whose drop has this label."""
+        whole = np.ones((1, len(rows)))
+        return max(
+            (e.factor_error(table) for e, table in self._tables(rows) if label in e.drops(table, whole)), default=0
+        )
+
     def loss(self, rows: Rows) -> np.ndarray:
         """In the unit of a noise power, in which HEALTHY_DB is the goal."""
         loss = np.zeros(len(rows))
