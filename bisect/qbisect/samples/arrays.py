@@ -22,6 +22,7 @@ from qbisect.errors import InputError
 from qbisect.job import limits
 from qbisect.job.sample_options import SampleOptions
 from qbisect.samples.records import InputSpec
+from qbisect_workers.runtimes.server import NPY_LOCK
 
 # What numpy, zipfile, protobuf and pillow raise between them on a damaged file.
 _DAMAGE = (
@@ -63,7 +64,7 @@ class Stored:
 
     def whole(self) -> np.ndarray:
         check_sample_size(self.path, self.nbytes)
-        with _opened(self.path, self.member) as (stream, _):
+        with _opened(self.path, self.member) as (stream, _), NPY_LOCK:
             return np.lib.format.read_array(stream, allow_pickle=False)
 
     def part(self, index: int | slice) -> np.ndarray:
@@ -95,7 +96,7 @@ def _opened(path: Path, member: str | None) -> Iterator[tuple[IO[bytes], int]]:
 
 def open_npy(path: Path, member: str | None = None) -> Stored:
     npy = np.lib.format
-    with _opened(path, member) as (stream, size):
+    with _opened(path, member) as (stream, size), NPY_LOCK:
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         shape, fortran, dtype = read_header(stream)
         stored = Stored(path, member, shape, dtype, "F" if fortran else "C", stream.tell())

@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from importlib import metadata
 from pathlib import Path
@@ -24,6 +25,8 @@ from typing import IO, Any
 import numpy as np
 
 GREETING = b"qbisect is ready\n"  # an image may print a banner before it
+# numpy reads a header with Python's parser, which before 3.11.8 can fail if two threads use it at once.
+NPY_LOCK = threading.Lock()
 
 
 def send(stream: IO[bytes], head: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
@@ -41,7 +44,9 @@ def receive(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if not line:
         raise EOFError
     head = json.loads(line)
-    return head, {name: np.load(io.BytesIO(stream.read(size))) for name, size in head["sizes"].items()}
+    records = {name: io.BytesIO(stream.read(size)) for name, size in head["sizes"].items()}
+    with NPY_LOCK:
+        return head, {name: np.load(record) for name, record in records.items()}
 
 
 class Server:

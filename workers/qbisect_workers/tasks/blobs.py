@@ -10,6 +10,7 @@ import numpy as np
 
 from qbisect_workers.graph import weights
 from qbisect_workers.runtimes.cache import Budgeted
+from qbisect_workers.runtimes.server import NPY_LOCK
 
 RECENT_BYTES = 2**25
 
@@ -31,7 +32,8 @@ def unpack(content: bytes) -> dict[str, np.ndarray]:
 
 
 def _records(stream: BinaryIO) -> dict[str, np.ndarray]:
-    return {str(name): np.load(stream) for name in np.load(stream)}
+    with NPY_LOCK:
+        return {str(name): np.load(stream) for name in np.load(stream)}
 
 
 class Catalog:
