@@ -25,7 +25,7 @@ from qbisect.metrics.precision import average_precisions, rankings
 from qbisect.metrics.scoring import Scorer
 from qbisect.metrics.signal import Auto
 from qbisect.samples.labels import Objects
-from qbisect.search.drops import bounded
+from qbisect.search.drops import bounded_with_skew
 
 YOLO_ANCHORS = 25200
 LAYOUTS = {"yolov5n": "yolov5"}  # a record has no background, from which the layout would be found
@@ -83,7 +83,7 @@ def main(tools: str, records: str, *names: str) -> None:
         table = np.array([scorer.row([reference(image)], [built(image)]) for image in images])
         rows, tested = scorer.rows(table), scorer.rows(table[test])
         drawn = metric.drops(tested, draws(len(test)))
-        bound = bounded(metric.drop(tested), drawn, len(test)).widened(metric.factor_error(tested)).high
+        bound = bounded_with_skew(metric.drop(tested), drawn, len(test)).widened(metric.factor_error(tested)).high
 
         counts = np.vstack([np.ones(len(images)), draws(len(images), 200)])
         if model not in floats:

@@ -16,6 +16,7 @@ SampleSet = Literal["search", "holdout"]
 # int8 is the model as given. `guarded` is that with guards: goals start from it, and results do not list it.
 Role = Literal["int8", "plan", "all_int16", "best", "guarded"]
 Ship = Literal["yes", "not_yet", "no"]
+TestSet = Literal["holdout", "all", "search_and_holdout"]
 DropSource = Literal["estimate", "labels", "evaluate"]
 Bounds = tuple[float, float]
 
@@ -72,7 +73,7 @@ class Drop(Record):
     limited_by: str = ""  # in words: what sets an estimate
     decides: bool  # of this model's drops, the one that a verdict goes by
     count: int  # of samples, with near copies as one
-    samples: Literal["holdout", "all"]
+    samples: TestSet
     basis: Basis
 
 

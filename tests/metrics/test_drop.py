@@ -15,7 +15,7 @@ from qbisect.metrics.precision import average_precisions, rankings
 from qbisect.metrics.scoring import Scorer
 from qbisect.metrics.signal import Auto
 from qbisect.samples.labels import Objects
-from qbisect.search.drops import bounded
+from qbisect.search.drops import bounded, bounded_with_skew
 
 SIDE = 64
 
@@ -81,6 +81,13 @@ def test_the_bounds_cover_the_luck_of_the_examples_that_show_the_near_ties():
         wide = narrow.widened(metric.factor_error(rows))
         misses.update(narrow=not narrow.low < whole < narrow.high, wide=not wide.low < whole < wide.high)
     assert misses["wide"] <= 0.15 * 60 < misses["narrow"]
+
+
+def test_the_upper_bound_holds_where_a_few_samples_have_much_of_the_loss():
+    sets = np.random.default_rng(0).lognormal(-6, 1, (3000, 50))
+    means = sets @ draws(50).T / 50
+    highs = [bounded_with_skew(each.mean(), drawn, 50).high for each, drawn in zip(sets, means, strict=True)]
+    assert np.mean(np.array(highs) > np.exp(-6 + 1 / 2)) > 0.9
 
 
 def test_noise_counts_where_no_sample_is_near_a_tie_and_no_answer_changed():

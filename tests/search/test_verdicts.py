@@ -57,6 +57,21 @@ def test_samples_that_cannot_settle_it_say_how_many_would(tmp_path):
     assert "cannot settle" in result["summary"] and "test samples would settle it" in result["advice"][0]
 
 
+def test_a_lucky_test_gets_no_yes_where_the_samples_of_the_search_speak_against_it(tmp_path):
+    """Two of the search's samples clip, and no held-out one does."""
+    frames = np.random.default_rng(0).uniform(-1, 1, (24, 1, 8, 8, 8)).astype("f")
+    quants = make_twins(tmp_path, chain(2), [{"x": x} for x in frames])
+    quants.rescale("layer_0_out", 40)
+    frames[[2, 9], ..., :2, :] *= 1.5
+    np.save(tmp_path / "searched.npy", frames[:16])
+    np.save(tmp_path / "held.npy", frames[16:])
+    options = quants.options(samples=tmp_path / "searched.npy", holdout=tmp_path / "held.npy", remedies="int16")
+    close, easy = (run_inline(**options, max_drop=most) for most in (0.04, 0.2))
+    assert (easy["ship"], deciding_drop(easy)["samples"]) == ("yes", "holdout")
+    assert close["overrides"] == easy["overrides"] and deciding_drop(easy)["interval"][1] < 0.001
+    assert (close["ship"], deciding_drop(close)["samples"]) == ("not_yet", "search_and_holdout")
+
+
 def test_a_rare_sample_that_the_search_leaves_out_is_seen_and_cured(tmp_path):
     feeds = [{"x": x} for x in np.random.default_rng(0).uniform(-1, 1, (300, 1, 8, 8, 8)).astype("f")]
     quants = make_twins(tmp_path, chain(2), feeds)

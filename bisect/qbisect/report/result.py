@@ -113,6 +113,7 @@ def _drops(plan: Plan) -> list[schema.Drop]:
     """The model to ship has the figures that its verdict rests on. The user's model has the same samples beside it."""
     samples, described = plan.examination.tested_on(plan.trial), []
     roles: list[schema.Role] = ["int8", "plan"] if plan.trial.changes else ["int8"]
+    tested: schema.TestSet = "search_and_holdout" if plan.trial.changes else "all"
     for role in roles:
         estimate, truth = plan.examination.judge.drops(plan.roles[role], samples)
         described += [
@@ -124,7 +125,7 @@ def _drops(plan: Plan) -> list[schema.Drop]:
                 limited_by=plan.evaluator.metric.limiting(plan.held_out[role]) if drop is estimate else "",
                 decides=drop is deciding(estimate, truth, plan.inputs.job.max_drop),
                 count=drop.count,
-                samples="holdout" if samples == plan.evaluator.samples.holdout else "all",
+                samples="holdout" if samples == plan.evaluator.samples.holdout else tested,
                 basis=plan.toolchain.basis,
             )
             for drop in filter(None, (estimate, truth))

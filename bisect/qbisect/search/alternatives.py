@@ -8,7 +8,7 @@ import numpy as np
 from qbisect import schema
 from qbisect.metrics.scoring import Rows
 from qbisect.remedies.protocol import cost_of
-from qbisect.search.drops import deciding, estimated_drop
+from qbisect.search.drops import estimated_drop
 from qbisect.search.objective import DropGoal, ScoreGoal
 from qbisect.search.plan import Plan
 from qbisect.search.trials import Moves, Trial
@@ -72,10 +72,7 @@ def _described(plan: Plan, known: _Known) -> schema.Alternative:
         drop *= 10 ** (-shift / 10)
         limit = max(10 ** (-safe / 10), job.max_drop)
         if trial is plan.trial:  # it may have passed the search, and missed only the test
-            examination = plan.examination
-            limit = max(
-                limit, deciding(*examination.judge.drops(trial, examination.tested_on(trial)), job.max_drop).high
-            )
+            limit = max(limit, plan.examination.drop(plan.trial).high)
         options += [f"--max-drop {_rounded_up(100 * limit):g}%"] if limit < 1 else []
     elif isinstance(objective, ScoreGoal):
         options.append(f"--goal {-evaluator.metric.sign * _rounded_up(-safe, 3):g}")

@@ -53,8 +53,13 @@ def in_db(drop: np.ndarray | float) -> np.ndarray:
 
 
 def estimated_drop(evaluator: Evaluator, rows: Rows, samples: Sequence[str]) -> Drop:
+    """To steer by. Its skew is left out, as one sample can change that a lot."""
+    return bounded(*_drawn(evaluator, rows, samples))
+
+
+def _drawn(evaluator: Evaluator, rows: Rows, samples: Sequence[str]) -> tuple[float, np.ndarray, int]:
     drops = evaluator.metric.drops(rows, np.vstack([np.ones(len(rows)), evaluator.draws(samples)]))
-    return bounded(drops[0].item(), drops[1:], len({evaluator.samples.scenes[sample] for sample in samples}))
+    return drops[0].item(), drops[1:], len({evaluator.samples.scenes[sample] for sample in samples})
 
 
 def deciding(estimate: Drop, truth: Drop | None, most: float) -> Drop:
@@ -74,7 +79,9 @@ class Judge:
         """The estimate, and the true drop if some of these samples have labels."""
         assert trial.artefact.probe
         (rows,) = self.evaluator.rows([trial.artefact.probe], samples, self.reference)
-        estimate = estimated_drop(self.evaluator, rows, samples).widened(self.evaluator.metric.factor_error(rows))
+        metric = self.evaluator.metric
+        bounds = bounded if metric.task == "signal" else bounded_with_skew  # its goals spare one sample in ten
+        estimate = bounds(*_drawn(self.evaluator, rows, samples)).widened(metric.factor_error(rows))
         return estimate.adding(self._hidden_clipping(trial.changes)), self._true_drop(trial.artefact.probe, samples)
 
     def _hidden_clipping(self, changes: Recipe) -> float:
@@ -101,8 +108,25 @@ class Judge:
 
 def bounded(value: float, drawn: np.ndarray, count: int) -> Drop:
     """A bootstrap of few samples is too narrow. So its tails lie as far out as Student's t puts them."""
-    free = max(count - 1, 1)
-    t = BOUND + (BOUND**3 + BOUND) / (4 * free) + (5 * BOUND**5 + 16 * BOUND**3 + 3 * BOUND) / (96 * free**2)
-    tail = NormalDist().cdf(-t * math.sqrt(count / free))
+    tail = NormalDist().cdf(-_errors_to_bound(count))
     low, high = np.quantile(drawn, [tail, 1 - tail]).tolist()
     return Drop(value, min(low, value), max(high, value), count)
+
+
+def bounded_with_skew(value: float, drawn: np.ndarray, count: int) -> Drop:
+    """Where a few samples hold much of the loss, a set that lacks them has a low mean and also a small spread.
+
+    Hall's transformation of Student's t allows for that. Of the skew, one standard error is taken for chance.
+    """
+    drop, error = bounded(value, drawn, count), float(drawn.std())
+    skew = float(np.mean(((drawn - drawn.mean()) / max(error, LEAST_DROP)) ** 3)) - math.sqrt(6) / count
+    if skew <= 0:
+        return drop
+    reach = 3 / skew * (1 - math.cbrt(1 - skew * (_errors_to_bound(count) + skew / 6)))
+    return replace(drop, high=max(drop.high, min(value + reach * error, 1)))
+
+
+def _errors_to_bound(count: int) -> float:
+    free = max(count - 1, 1)
+    t = BOUND + (BOUND**3 + BOUND) / (4 * free) + (5 * BOUND**5 + 16 * BOUND**3 + 3 * BOUND) / (96 * free**2)
+    return t * math.sqrt(count / free)

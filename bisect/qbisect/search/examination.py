@@ -1,6 +1,6 @@
 """The test of one model, on samples that had no say in choosing it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,9 +34,22 @@ class Examination:
     standings: Standings
 
     def tested_on(self, trial: Trial) -> tuple[str, ...]:
-        """No sample chose the user's own model. So all can test it, which is worth the time if it may pass."""
+        """No sample chose the user's own model. So all can test it, which is worth the time if it may pass.
+
+        The search's samples favour a plan. So they count only against it: they show when the test was lucky.
+        """
         samples = self.judge.evaluator.samples
-        return tuple(samples.names) if self._passes_search(trial) and not trial.changes else samples.holdout
+        if not self._passes_search(trial):
+            return samples.holdout
+        if not trial.changes:
+            return tuple(samples.names)
+        both = tuple(dict.fromkeys((*samples.search, *samples.holdout)))
+        was_lucky = self.job.goal_is_drop and self._proves(trial, samples.holdout) and not self._proves(trial, both)
+        return both if was_lucky else samples.holdout
+
+    def drop(self, trial: Trial) -> Drop:
+        """The one that its verdict goes by."""
+        return deciding(*self.judge.drops(trial, self.tested_on(trial)), self.job.max_drop)
 
     def held_out(self, trial: Trial) -> Rows:
         evaluator, probe = self.judge.evaluator, trial.artefact.probe
@@ -81,9 +94,11 @@ class Examination:
     def _passes_search(self, trial: Trial) -> bool:
         return bool(trial.rows and self.standings.value(trial) >= self.standings.objective.level(trial.rows))
 
+    def _proves(self, trial: Trial, samples: Sequence[str]) -> bool:
+        return deciding(*self.judge.drops(trial, samples), self.job.max_drop).high <= self.job.max_drop
+
     def _of_drop(self, trial: Trial) -> Shortfall | None:
-        most = self.job.max_drop
-        drop = deciding(*self.judge.drops(trial, self.tested_on(trial)), most)
+        drop, most = self.drop(trial), self.job.max_drop
         if drop.high <= most and self._passes_search(trial):
             return None
         if drop.high <= most:

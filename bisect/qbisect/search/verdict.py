@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from qbisect import schema
 from qbisect.search.advice import advise
-from qbisect.search.drops import deciding
 from qbisect.search.examination import Shortfall, in_words, shown
 from qbisect.search.objective import ShareGoal
 from qbisect.search.plan import Plan
@@ -124,7 +123,7 @@ def _ways_on(plan: Plan) -> Iterator[str]:
 def _success(plan: Plan) -> str:
     trial, job, metric = plan.trial, plan.inputs.job, plan.evaluator.metric
     if job.goal_is_drop:
-        drop = in_words(deciding(*plan.examination.judge.drops(trial, plan.examination.tested_on(trial)), job.max_drop))
+        drop = in_words(plan.examination.drop(trial))
         return f"{tr('The plan meets the goal.') if trial.changes else tr('The model needs no change.')} {drop}"
     if not trial.changes:
         return tr(
