@@ -24,17 +24,19 @@ class _File:
 
 
 class Stash:
-    def __init__(self, folder: Path, budget_bytes: int) -> None:
-        self._folder, self._free_bytes = folder, budget_bytes
+    def __init__(self, folder: Path, budget_bytes: int, make_room: Callable[[int], None]) -> None:
+        """`make_room` asks a cache with the same budget to leave so many bytes of it unused."""
+        self._folder, self._budget_bytes, self._make_room, self._used_bytes = folder, budget_bytes, make_room, 0
 
     def keep(self, array: np.ndarray) -> Kept:
-        if array.nbytes > self._free_bytes:
+        if self._used_bytes + array.nbytes > self._budget_bytes:
             return self.write([array])[0]
 
         def kept() -> np.ndarray:
             return array
 
         self._take(array.nbytes)
+        self._make_room(self._used_bytes)
         weakref.finalize(kept, self._take, -array.nbytes)
         return kept
 
@@ -45,4 +47,4 @@ class Stash:
         return [partial(file.read, at, array.dtype, array.shape) for array, at in zip(arrays, offsets, strict=False)]
 
     def _take(self, size: int) -> None:
-        self._free_bytes -= size
+        self._used_bytes += size

@@ -15,7 +15,7 @@ import numpy as np
 
 from qbisect_workers.fitting.layers import Layer, Step, error_sums, fit_layer
 from qbisect_workers.fitting.rows import by_channel, patches, places
-from qbisect_workers.fitting.stash import Kept, Stash
+from qbisect_workers.fitting.stash import Kept
 from qbisect_workers.fitting.sums import Sums, merged
 from qbisect_workers.graph.subgraphs import declare_inputs, fed_inputs
 from qbisect_workers.graph.weights import values_of
@@ -108,7 +108,7 @@ class Gather:
                     shape = array.shape[:1] + array.shape[2:]
                     found.setdefault(name, []).append((shape, at, values[:, at]))
         columns = {name: list(map(list, zip(*each, strict=True))) for name, each in found.items()}
-        kept = _stash(worker).write([np.hstack(values) for _, _, values in columns.values()])
+        kept = worker.stash.write([np.hstack(values) for _, _, values in columns.values()])
         return {
             name: Taken(columns[name][0], columns[name][1], values) for name, values in zip(columns, kept, strict=True)
         }
@@ -157,10 +157,6 @@ def _input(worker: Worker, sample: str, name: str) -> np.ndarray:
     return worker.arrays(sample)[name]
 
 
-def _stash(worker: Worker) -> Stash:
-    return worker.state(Stash, lambda: Stash(worker.blob_cache.folder, worker.cache_bytes))
-
-
 def _advance(worker: Worker, subject: Subject, shard: Shard, stage: Stage) -> None:
     """Known sizes make a faster session; open ones let it serve samples that differ in size."""
     is_static = worker.simulator(subject).is_static
@@ -176,5 +172,5 @@ def _advance(worker: Worker, subject: Subject, shard: Shard, stage: Stage) -> No
 
         made = sessions.get((stage.model, *shapes.values()), opened).run(feeds)
         kept = shard.tensors[index] = {name: array for name, array in kept.items() if name in stage.alive}
-        kept |= {name: _stash(worker).keep(array) for name, array in made.items()}
+        kept |= {name: worker.stash.keep(array) for name, array in made.items()}
     shard.stages += 1

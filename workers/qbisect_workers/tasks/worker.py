@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 import onnx
 
+from qbisect_workers.fitting.stash import Stash
 from qbisect_workers.graph.weights import Stored, bytes_outside
 from qbisect_workers.runtimes.cache import Budgeted
 from qbisect_workers.runtimes.sessions import Arrays, Session
@@ -61,11 +62,11 @@ class Identify:
 class Worker:
     def __init__(self, blob_cache: Path, cache_bytes: int, toolchains: Sequence[ToolchainSpec] = ()) -> None:
         self.blob_cache = BlobCache(blob_cache)
-        self.cache_bytes = cache_bytes
         self.toolchains = {toolchain.resource: toolchain for toolchain in toolchains}
         self._state: dict[Hashable, Any] = {}
         self._simulators = Budgeted[Simulator](OPEN_SIMULATORS)
         self._activations = Budgeted[Arrays](cache_bytes)
+        self.stash = Stash(blob_cache, cache_bytes, self._activations.make_room)
         self.outputs = OutputCache(self.blob_cache, cache_bytes)
         self.models = Budgeted[Any](OPEN_MODELS)
 
