@@ -51,10 +51,9 @@ class Examination:
         """The one that its verdict goes by."""
         return deciding(*self.judge.drops(trial, self.tested_on(trial)), self.job.max_drop)
 
-    def held_out(self, trial: Trial) -> Rows:
-        evaluator, probe = self.judge.evaluator, trial.artefact.probe
-        assert probe
-        return evaluator.rows([probe], evaluator.samples.holdout, self.judge.reference)[0]
+    def held_out(self, *trials: Trial) -> list[Rows]:
+        evaluator, probes = self.judge.evaluator, [probe for trial in trials if (probe := trial.artefact.probe)]
+        return evaluator.rows(probes, evaluator.samples.holdout, self.judge.reference)
 
     def is_healthy(self, given: Trial) -> bool:
         """The held-out samples are looked at only if the search's own leave that possible."""
@@ -64,7 +63,7 @@ class Examination:
             level = metric.healthy
             good = (
                 metric.score(rows) >= level if level else rows.parts_db.min() >= HEALTHY_DB
-                for rows in (given.rows, self.held_out(given))
+                for rows in (given.rows, *self.held_out(given))
             )
             return all(good) and not self.shortfall(given, {}, level)
         return self._passes_search(given) and not self.shortfall(given, {})
@@ -82,7 +81,7 @@ class Examination:
     ) -> Shortfall | None:
         """Why a model gets no "Yes"."""
         assert trial.rows
-        held = self.held_out(trial)
+        (held,) = self.held_out(trial)
         if trial.rows.ruined.any() or held.ruined.any():
             return Shortfall(tr("For some samples the model gives NaN, infinity or an output of the wrong shape."))
         if self.job.goal_is_drop:
@@ -115,7 +114,7 @@ class Examination:
         more = tr(
             "About {count} different test samples would settle it. Give them with --holdout.", count=drop.needed(most)
         )
-        if drop.source == "estimate" and self.judge.evaluator.metric.factor_error(self.held_out(trial)):
+        if drop.source == "estimate" and self.judge.evaluator.metric.factor_error(*self.held_out(trial)):
             more += " " + tr("Give more with --samples too. They show how common near ties are.")
         return Shortfall(
             tr(

@@ -56,8 +56,7 @@ class Plan:
 
     @cached_property
     def held_out(self) -> dict[schema.Role, Rows]:
-        rows = self.evaluator.executor.map(self.examination.held_out, self.roles.values())
-        return dict(zip(self.roles, rows, strict=True))
+        return dict(zip(self.roles, self.examination.held_out(*self.roles.values()), strict=True))
 
     @cached_property
     def delivery(self) -> Delivery:
