@@ -1,5 +1,7 @@
 """Large constants are kept in files, and all copies of a model refer to those."""
 
+import pickle
+
 import numpy as np
 import onnx
 import pytest
@@ -10,6 +12,7 @@ from qbisect import InputError
 from qbisect import run as run_job
 from qbisect.job import limits
 from qbisect.model.onnx_files import load_model
+from qbisect.search.drafts import Drafts
 from qbisect_workers.graph import weights
 from qbisect_workers.runtimes.sessions import OrtSession
 
@@ -45,6 +48,20 @@ def test_the_result_is_that_of_whole_models(quants, tmp_path, monkeypatch):
         results.append(run_job(**quants.options(workers=1, goal=30, output=tmp_path / str(least))))
     assert results[0]["verdict"] == "fixed" and results[0]["overrides"] == results[1]["overrides"]
     assert (tmp_path / f"{2**14}/mixed.onnx").read_bytes() == (tmp_path / f"{2**30}/mixed.onnx").read_bytes()
+
+
+def test_no_model_of_a_search_with_new_weights_holds_them_in_memory(quants, monkeypatch):
+    held, of = [], Drafts.of
+
+    def watched(*arguments, **options):
+        draft, formats = of(*arguments, **options)
+        held.append(len(pickle.dumps((draft.quant.swaps, draft.quant.graph, draft.quant.source))))
+        return draft, formats
+
+    monkeypatch.setattr(weights, "LEAST_BYTES", 2**14)
+    monkeypatch.setattr(Drafts, "of", watched)
+    result = run_job(**quants.options(workers=1, goal=99, remedies="least_error,rounding"))
+    assert "float_fitted.onnx" in result["files"] and max(held) < 4 * WIDTH**2
 
 
 def test_weights_reach_the_workers_of_ray(quants, tmp_path):

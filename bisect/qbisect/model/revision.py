@@ -13,14 +13,14 @@ from qbisect.model.mixed import BIAS_CODES, BIAS_ROOM
 from qbisect.model.quant_model import QuantModel
 from qbisect.model.recipe import Format, Recipe
 from qbisect_workers.graph.edits import QuantParams
-from qbisect_workers.graph.weights import tensor_of
+from qbisect_workers.graph.weights import Stored, tensor_of
 
 
 def revised(
     quant: QuantModel, constants: Mapping[str, np.ndarray], qparams_by_id: Mapping[str, QuantParams]
 ) -> QuantModel:
     """`constants` are initializers of its float graph. All names stay."""
-    constants = {name: values.astype(np.float32) for name, values in constants.items()}
+    constants = {name: values.astype(np.float32, copy=False) for name, values in constants.items()}
     exact = {tensor_id: constants.get(quant.topology.origin(tensor_id)) for tensor_id in quant.swaps}
     qparams_by_id = dict(qparams_by_id)
     biases = _bias_qparams(quant, exact, qparams_by_id) if quant.is_qdq else {}
@@ -29,13 +29,14 @@ def revised(
         for weight in quant.weights
         if not weight.feeder
     } | biases
-    swaps, codes = dict(quant.swaps), {}
+    swaps, codes = Stored.of(quant.swaps), {}
     for tensor_id, values in exact.items():
         if values is not None or tensor_id in qparams_by_id or tensor_id in biases:
-            swaps[tensor_id] = quant.topology.array(quant.topology.origin(tensor_id)) if values is None else values
+            new = quant.topology.array(quant.topology.origin(tensor_id)) if values is None else values
             if qparams := rounded.get(tensor_id):
-                codes[tensor_id] = _encoded(qparams, swaps[tensor_id])
-                swaps[tensor_id] = qparams.decode(codes[tensor_id])
+                codes[tensor_id] = _encoded(qparams, new)
+                new = qparams.decode(codes[tensor_id])
+            swaps[tensor_id] = new
     source = _with_constants(quant.source, {**constants, **{s: v for s, v in exact.items() if v is not None}})
     if quant.is_qdq:
         _set_pairs(source, qparams_by_id | {tensor_id: rounded[tensor_id] for tensor_id in codes}, codes)

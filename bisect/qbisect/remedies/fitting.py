@@ -14,6 +14,7 @@ from qbisect.remedies.protocol import Draft, Remedy, Stage
 from qbisect.wording import tr
 from qbisect_workers.fitting.layers import Step
 from qbisect_workers.graph.edits import QuantParams, Swap
+from qbisect_workers.graph.weights import Stored
 
 REFIT, ROUNDING, BIAS = "refit", "rounding", "bias_correction"
 STEPS: Mapping[str, Step] = {REFIT: "refit", ROUNDING: "rounding", BIAS: "bias"}
@@ -61,11 +62,11 @@ class Fitting(Remedy):
         draft = replace(draft, ends_shifts=BIAS in names)
         if names == [BIAS]:
             return draft
-        nearer = {}
+        nearer = Stored.of(quant.swaps)
         for weight in (weight for weight in quant.weights if not weight.feeder):
             exact = exact_values(quant, weight.tensor_id)
             nearer[weight.tensor_id] = exact + LEFT_BY_A_FIT * (quant.swaps[weight.tensor_id] - exact)
-        return draft.on(replace(quant, swaps={**quant.swaps, **nearer}))
+        return draft.on(replace(quant, swaps=nearer))
 
     def done(self, name: str) -> str:
         return {
