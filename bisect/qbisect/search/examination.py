@@ -44,8 +44,7 @@ class Examination:
         if not trial.changes:
             return tuple(samples.names)
         both = tuple(dict.fromkeys((*samples.search, *samples.holdout)))
-        was_lucky = self.job.goal_is_drop and self._proves(trial, samples.holdout) and not self._proves(trial, both)
-        return both if was_lucky else samples.holdout
+        return both if self.job.goal_is_drop and self._was_lucky(trial, both) else samples.holdout
 
     def drop(self, trial: Trial) -> Drop:
         """The one that its verdict goes by."""
@@ -93,8 +92,13 @@ class Examination:
     def _passes_search(self, trial: Trial) -> bool:
         return bool(trial.rows and self.standings.value(trial) >= self.standings.objective.level(trial.rows))
 
-    def _proves(self, trial: Trial, samples: Sequence[str]) -> bool:
-        return deciding(*self.judge.drops(trial, samples), self.job.max_drop).high <= self.job.max_drop
+    def _was_lucky(self, trial: Trial, more: Sequence[str]) -> bool:
+        """Whether the measure that passes the test fails on more samples."""
+        most = self.job.max_drop
+        tested = deciding(*self.judge.drops(trial, self.judge.evaluator.samples.holdout), most)
+        return tested.high <= most and any(
+            drop and drop.source == tested.source and drop.high > most for drop in self.judge.drops(trial, more)
+        )
 
     def _of_drop(self, trial: Trial) -> Shortfall | None:
         drop, most = self.drop(trial), self.job.max_drop
