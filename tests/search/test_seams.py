@@ -215,7 +215,22 @@ def test_a_limit_on_latency_gives_the_most_accurate_plan_within_it(run_on):
     assert "within --max-latency" in run_on(Board(), max_latency="0.5x")["summary"]
 
 
-def test_the_limit_is_used_up_where_moves_are_far_cheaper_than_their_price(tmp_path, monkeypatch):
+@pytest.fixture
+def latency_within(tmp_path, monkeypatch):
+    """Of the plan for a model that gains by every move, and whose goal is out of reach."""
+    quants = make_twins(tmp_path, chain(30))
+    for layer in range(29):
+        quants.rescale(f"layer_{layer}_out", 3)
+
+    def run(board, limit):
+        monkeypatch.setitem(BACKENDS, board.name, board)
+        result = run_inline(**quants.options(target=board.name, remedies="int16", max_latency=limit, goal=60))
+        return next(each["latency_us"] for each in result["builds"] if each["model"] == "plan")
+
+    return run
+
+
+def test_the_limit_is_used_up_where_moves_are_far_cheaper_than_their_price(latency_within):
     class Overpriced(Board):
         costs_are_us = True
 
@@ -230,12 +245,25 @@ def test_the_limit_is_used_up_where_moves_are_far_cheaper_than_their_price(tmp_p
             latency = 700 + 25 * len(recipe.bits) if recipe.bits else 1000
             return replace(super().compile(recipe), speed=Speed(latency, 0, 1, None), price=latency)
 
-    quants = make_twins(tmp_path, chain(30))
-    for layer in range(29):
-        quants.rescale(f"layer_{layer}_out", 3)
-    monkeypatch.setitem(BACKENDS, Board.name, Overpriced())
-    result = run_inline(**quants.options(target=Board.name, remedies="int16", max_latency="1.1x", goal=60))
-    assert 1050 <= next(each["latency_us"] for each in result["builds"] if each["model"] == "plan") <= 1100
+    assert 1050 <= latency_within(Overpriced(), "1.1x") <= 1100
+
+
+@pytest.mark.parametrize("real_us", [60, 140])
+def test_the_limit_is_used_up_and_kept_where_quick_builds_misjudge_the_real_one(latency_within, real_us):
+    class Optimising(Board):
+        def toolchain(self, evaluator, pair):
+            return Thorough(self, evaluator.quant)
+
+    class Thorough(BoardCompiler):
+        @property
+        def quick(self):
+            return BoardCompiler(self.board, self.quant)
+
+        def compile(self, recipe):
+            latency = 1000 + real_us * len(recipe.bits)
+            return replace(super().compile(recipe), speed=Speed(latency, 0, 1, None), price=latency)
+
+    assert 1800 <= latency_within(Optimising(), "2x") <= 2000
 
 
 @pytest.mark.parametrize("helps", [True, False])

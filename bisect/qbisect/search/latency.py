@@ -26,15 +26,17 @@ class Limit:
         speed = trials.given.artefact.speed
         self._most = limit_us / (speed.latency_us or 1) if limit_us and speed else math.inf
         self._times: list[tuple[float, float]] = []  # the cost of a plan, and its latency over the given model's
+        self._errors: list[tuple[float, float]] = []  # the cost of a plan, and what its own build added to that ratio
 
     def is_too_slow(self, trial: Trial) -> bool:
         return bool(self.limit_us) and (self._with_margin(trial) or 0) > self._most
 
     def ratio(self, trial: Trial) -> float | None:
-        """Its latency over that of the given model, built in the same way."""
+        """Its latency over that of the given model, built in the same way. A quick build's is corrected."""
         usual = (self._trials.given.artefact if trial.rows else self._trials.quick_given).speed
-        speed = trial.artefact.speed
-        return speed.latency_us / (usual.latency_us or 1) if speed and usual else None
+        speed, cost = trial.artefact.speed, running_costs(trial.moves)[-1]
+        error = 0 if trial.rows else sum(_error_at(cost, *each) for each in self._errors)
+        return speed.latency_us / (usual.latency_us or 1) + error if speed and usual else None
 
     def needed_for(self, trial: Trial) -> float:
         """The least --max-latency, as a factor, that a build with a known speed is within."""
@@ -52,9 +54,15 @@ class Limit:
         cost = running_costs(trial.moves)[-1]
         ratio = (not trial.artefact.objection and self._with_margin(trial)) or math.inf
         if trial.rows:  # it overrules the quick builds
-            self._times = [time for time in self._times if time[0] < cost]
+            if error := self._error_shown_by(trial):
+                self._errors.append((cost, error))
+            self._times = [(less, quick + _error_at(less, cost, error)) for less, quick in self._times if less < cost]
         self._times.append((cost, ratio))
         LOG.info("Timed: %d moves of cost %.3g take %.3f times as long", len(trial.moves), cost, ratio)
+
+    def leaves_room(self, trial: Trial) -> bool:
+        """Whether a plan's own build is clearly faster than its quick one was."""
+        return -self._error_shown_by(trial) > (1 - USED_UP) * abs(self._most - 1)
 
     def most_cost(self, base: Recipe, ranking: Ranking) -> float:
         """A line through the nearest builds on both sides tells which one to time next."""
@@ -89,6 +97,10 @@ class Limit:
         ratio, speed = self.ratio(trial), trial.artefact.speed
         return ratio * (1 + speed.margin_us / (speed.latency_us or 1)) if ratio and speed else None
 
+    def _error_shown_by(self, trial: Trial) -> float:
+        ratio, quick = self._with_margin(trial), dict(self._times).get(running_costs(trial.moves)[-1], math.inf)
+        return ratio - quick if ratio and quick < math.inf and not trial.artefact.objection else 0.0
+
     def _bracket(self) -> tuple[tuple[float, float], tuple[float, float] | None]:
         slow = min((time for time in self._times if time[1] > self._most), default=None)
         fast = (time for time in self._times if time[1] <= self._most and not (slow and time[0] >= slow[0]))
@@ -117,6 +129,11 @@ class Limit:
         trials.evaluator.executor.speculate([*others[:2], partial(trials.building, base, fitting), *others[2:]])
         if not ranking.ban(trial := trials.timed(base, plans[0])):
             self.note(trial)
+
+
+def _error_at(cost: float, known_cost: float, known_error: float) -> float:
+    """A quick build's error grows with the plan, as far as one is known."""
+    return known_error * (cost / known_cost if cost < known_cost else 1)
 
 
 def _steps(costs: np.ndarray) -> list[int]:

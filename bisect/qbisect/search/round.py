@@ -118,8 +118,11 @@ class Round:
             if not (may_pass or self._limit.limit_us):
                 ranking.resolve(RESOLVED)
             trial = trials.built(self.base, ranking.order if may_pass or self._limit.limit_us else ranking.worthwhile())
-            if not (trial and self._rules_out(trial)):
+            if trial and self._rules_out(trial):
+                continue
+            if not (trial and self._limit.leaves_room(trial)):
                 break
+            self._cut_again(trial)
         trials.evaluator.executor.drop_ahead()
         if trial and not trials.toolchain.faithful and trials.is_faulty(trial):
             # A compiler may compute int16 less exactly than it is simulated, and lose more by it than it gains.
@@ -168,12 +171,14 @@ class Round:
 
     def _rules_out(self, trial: Trial) -> bool:
         """Learn from a build that was spoiled, failed or is too slow. False for a sound one."""
-        ranking = self._ranked
-        if ranking.ban(trial):
+        if self._ranked.ban(trial):
             return True
         if not trial.moves or not (trial.artefact.objection or self._limit.is_too_slow(trial)):
             return False
-        self._limit.note(trial)
-        ranking.most_cost = math.inf
-        ranking.most_cost = self._limit.most_cost(self.base, ranking)
+        self._cut_again(trial)
         return True
+
+    def _cut_again(self, trial: Trial) -> None:
+        self._limit.note(trial)
+        self._ranked.most_cost = math.inf
+        self._ranked.most_cost = self._limit.most_cost(self.base, self._ranked)
