@@ -34,8 +34,8 @@ class Limit:
     def ratio(self, trial: Trial) -> float | None:
         """Its latency over that of the given model, built in the same way. A quick build's is corrected."""
         usual = (self._trials.given.artefact if trial.rows else self._trials.quick_given).speed
-        speed, cost = trial.artefact.speed, running_costs(trial.moves)[-1]
-        error = 0 if trial.rows else sum(_error_at(cost, *each) for each in self._errors)
+        speed = trial.artefact.speed
+        error = 0 if trial.rows else sum(_error_at(_cost(trial), *each) for each in self._errors)
         return speed.latency_us / (usual.latency_us or 1) + error if speed and usual else None
 
     def needed_for(self, trial: Trial) -> float:
@@ -51,11 +51,11 @@ class Limit:
 
     def note(self, trial: Trial) -> None:
         """A plan that cannot be built, or must not be, counts as far too slow, so that a shorter one is tried."""
-        cost = running_costs(trial.moves)[-1]
+        cost = _cost(trial)
         ratio = (not trial.artefact.objection and self._with_margin(trial)) or math.inf
-        if trial.rows:  # it overrules the quick builds
-            if error := self._error_shown_by(trial):
-                self._errors.append((cost, error))
+        if trial.rows:  # it corrects the quick builds of shorter plans, and overrules the others
+            error = self._error_shown_by(trial)
+            self._errors.append((cost, error))
             self._times = [(less, quick + _error_at(less, cost, error)) for less, quick in self._times if less < cost]
         self._times.append((cost, ratio))
         LOG.info("Timed: %d moves of cost %.3g take %.3f times as long", len(trial.moves), cost, ratio)
@@ -98,7 +98,7 @@ class Limit:
         return ratio * (1 + speed.margin_us / (speed.latency_us or 1)) if ratio and speed else None
 
     def _error_shown_by(self, trial: Trial) -> float:
-        ratio, quick = self._with_margin(trial), dict(self._times).get(running_costs(trial.moves)[-1], math.inf)
+        ratio, quick = self._with_margin(trial), dict(self._times).get(_cost(trial), math.inf)
         return ratio - quick if ratio and quick < math.inf and not trial.artefact.objection else 0.0
 
     def _bracket(self) -> tuple[tuple[float, float], tuple[float, float] | None]:
@@ -129,6 +129,11 @@ class Limit:
         trials.evaluator.executor.speculate([*others[:2], partial(trials.building, base, fitting), *others[2:]])
         if not ranking.ban(trial := trials.timed(base, plans[0])):
             self.note(trial)
+
+
+def _cost(trial: Trial) -> float:
+    """On the scale that an order is cut by."""
+    return running_costs(trial.moves)[-1]
 
 
 def _error_at(cost: float, known_cost: float, known_error: float) -> float:
