@@ -46,6 +46,7 @@ def score(reference, outputs):
 ON_A_POOL = """
 import logging, sys
 from dataclasses import dataclass
+from functools import partial
 import ray, qbisect_workers.pool.actors as pools
 from qbisect_workers.tasks.blobs import Catalog
 from qbisect_workers.pool.protocol import PoolError, Workers
@@ -59,10 +60,13 @@ class Look:
     def run(self, worker):
         return worker.blob_cache.read(self.blobs[0])
 
+# Ray tells of dead nodes on stdout, also of those that an earlier test killed.
+say, sys.stdout = partial(print, file=sys.stdout, flush=True), sys.stderr
+
 def show(tasks):
     done = list(pool.run(tasks))
     assert [one.result for one in done] == [b"blob"] * len(tasks)
-    print(*{one.node for one in done}, flush=True)
+    say(*{one.node for one in done})
 
 pools.NODE_WAIT_S, pools.PIECE_BYTES = 1, 3
 class Counting(Catalog):
@@ -78,13 +82,13 @@ with ray.init(sys.argv[1], log_to_driver=False, logging_level=logging.ERROR):
     nodes = set()
     while len(nodes) < 3:
         nodes |= {one.node for one in pool.run([Look(blobs, None)] * 20)}
-    print(len(reads), flush=True)
+    say(len(reads))
     input()
     try:
         while True:  # workers outlive their node by a moment
             list(pool.run([Look(blobs, "hb_mapper")]))
     except PoolError as error:
-        print(error)
+        say(error)
     show([Look(blobs, None)] * 20)
     pool.close()
 """
