@@ -40,7 +40,7 @@ def naming_unsound_samples(evaluator: Evaluator) -> Iterator[None]:
 
 
 def _too_few(samples: Split) -> Objection | None:
-    searched = len({samples.scenes[sample] for sample in samples.search})
+    searched = samples.count_scenes(samples.search)
     more = tr("Give at least {least} different samples of real data. 32 or more are better.", least=LEAST_SAMPLES)
     if samples.distinct == 1 < samples.given:
         return Objection(tr("All {count} samples are identical, so they show too little.", count=samples.given), more)

@@ -63,7 +63,7 @@ class Split:
 
     @property
     def held_scenes(self) -> int:
-        return len({self.scenes[key] for key in self.holdout})
+        return self.count_scenes(self.holdout)
 
     @property
     def calibration(self) -> tuple[str, ...]:
@@ -75,6 +75,9 @@ class Split:
     def feedback(self) -> tuple[tuple[int, str], ...]:
         """The index of each output that is a state or a cache, and the input that it becomes."""
         return fed.feedback if (fed := self.stream or self.decoder) else ()
+
+    def count_scenes(self, samples: Iterable[str]) -> int:
+        return len({self.scenes[key] for key in samples})
 
     def given_name(self, key: str) -> str | int:
         """As the user's function gets it: a file's name, or the index in an array or an iterable."""

@@ -59,7 +59,7 @@ def estimated_drop(evaluator: Evaluator, rows: Rows, samples: Sequence[str]) -> 
 
 def _drawn(evaluator: Evaluator, rows: Rows, samples: Sequence[str]) -> tuple[float, np.ndarray, int]:
     drops = evaluator.metric.drops(rows, np.vstack([np.ones(len(rows)), evaluator.draws(samples)]))
-    return drops[0].item(), drops[1:], len({evaluator.samples.scenes[sample] for sample in samples})
+    return drops[0].item(), drops[1:], evaluator.samples.count_scenes(samples)
 
 
 def deciding(estimate: Drop, truth: Drop | None, most: float) -> Drop:
@@ -100,7 +100,7 @@ class Judge:
         if not (self.truth and (samples := known_samples(self.truth, samples))):
             return None
         _, score = true_scores(evaluator, self.truth, self.reference, [probe], samples)
-        drop = bounded(score.drop, score.drops, len({evaluator.samples.scenes[sample] for sample in samples}))
+        drop = bounded(score.drop, score.drops, evaluator.samples.count_scenes(samples))
         if len(np.unique(score.drops.round(9))) < len(score.drops) / 2:  # it counts answers, and few or none changed
             drop = replace(drop, high=max(drop.high, drop.value + UNSEEN_EVENTS / drop.count))
         return replace(drop, source="evaluate" if isinstance(self.truth, UserScore) else "labels")

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from qbisect import schema
-from qbisect.diagnose.premises import Objection
 from qbisect.evaluate.intervals import least_share
 from qbisect.job.options import Job
 from qbisect.metrics.drop.protocol import HEALTHY_DB
 from qbisect.metrics.scoring import Metric, Rows
-from qbisect.search.drops import Drop, Judge, deciding
+from qbisect.search.drops import Drop, Judge, bounded, deciding
 from qbisect.search.objective import ShareGoal
 from qbisect.search.standings import Standings
 from qbisect.search.trials import Trial
@@ -43,7 +42,7 @@ class Examination:
             return samples.holdout
         if not trial.changes:
             return tuple(samples.names)
-        both = tuple(dict.fromkeys((*samples.search, *samples.holdout)))
+        both = self._searched_and_held
         return both if self.job.goal_is_drop and self._was_lucky(trial, both) else samples.holdout
 
     def drop(self, trial: Trial) -> Drop:
@@ -69,11 +68,7 @@ class Examination:
 
     def goal(self, held_out: Mapping[schema.Role, Rows]) -> float | None:
         """The score to reach on the held-out samples."""
-        objective, score = self.standings.objective, self.judge.evaluator.metric.score
-        if isinstance(objective, ShareGoal) and "best" in held_out:
-            start = held_out.get("guarded", held_out["int8"])
-            return objective.between(score(start), max(score(held_out["best"]), score(held_out["plan"])))
-        return None if self.job.goal is None else self.judge.evaluator.metric.sign * self.job.goal
+        return self._goal({role: self.judge.evaluator.metric.score(rows) for role, rows in held_out.items()})
 
     def shortfall(
         self, trial: Trial, held_out: Mapping[schema.Role, Rows], level: float | None = None
@@ -85,9 +80,20 @@ class Examination:
             return Shortfall(tr("For some samples the model gives NaN, infinity or an output of the wrong shape."))
         if self.job.goal_is_drop:
             return self._of_drop(trial)
-        return self._of_score(trial.rows, held, self.goal(held_out) if level is None else level) or self._of_labels(
-            trial
-        )
+        found = []
+        if (level := self.goal(held_out) if level is None else level) is not None:
+            found = [self._of_score(trial, held_out, level), self._hidden(held), self._luck(trial.rows, held, level)]
+        return min(filter(None, [*found, self._of_labels(trial)]), key=lambda each: each.is_open, default=None)
+
+    def _goal(self, scores: Mapping[schema.Role, float]) -> float | None:
+        if isinstance(objective := self.standings.objective, ShareGoal) and "best" in scores:
+            return objective.between(scores.get("guarded", scores["int8"]), max(scores["best"], scores["plan"]))
+        return None if self.job.goal is None else self.judge.evaluator.metric.sign * self.job.goal
+
+    @property
+    def _searched_and_held(self) -> tuple[str, ...]:
+        samples = self.judge.evaluator.samples
+        return tuple(dict.fromkeys((*samples.search, *samples.holdout)))
 
     def _passes_search(self, trial: Trial) -> bool:
         return bool(trial.rows and self.standings.value(trial) >= self.standings.objective.level(trial.rows))
@@ -130,37 +136,67 @@ class Examination:
             is_open=True,
         )
 
-    def _of_score(self, searched: Rows, held: Rows, level: float | None) -> Shortfall | None:
-        evaluator, metric = self.judge.evaluator, self.judge.evaluator.metric
-        if level is None:
+    def _of_score(self, trial: Trial, held_out: Mapping[schema.Role, Rows], level: float) -> Shortfall | None:
+        assert trial.rows
+        metric = self.judge.evaluator.metric
+        searched, held = (metric.score(rows) for rows in (trial.rows, *self.held_out(trial)))
+        if self.job.goal is not None and searched < level:
+            scores = {"goal": shown(metric, level), "score": shown(metric, min(searched, held))}
+            reason, remedy = tr("It scores {score}, and misses the goal of {goal}.", **scores), ""
+        elif held < level:
+            scores = {"goal": shown(metric, level), "score": shown(metric, held)}
+            reason = tr("On the held-out samples it scores {score}, and misses the goal of {goal}.", **scores)
+            remedy = _like_held_out()
+        else:
             return None
-        scores = {"goal": shown(metric, level), "score": shown(metric, metric.score(held))}
-        if self.job.goal is not None and metric.score(searched) < level:
-            scores["score"] = shown(metric, min(map(metric.score, (searched, held))))
-            return Shortfall(tr("It scores {score}, and misses the goal of {goal}.", **scores))
-        if metric.score(held) < level:
-            return Shortfall(
-                tr("On the held-out samples it scores {score}, and misses the goal of {goal}.", **scores),
-                _like_held_out(),
-            )
-        if metric.name in ("sqnr", "cosine") and held.parts_db.min() < RUINED_DB < np.ptp(held.parts_db):
-            part, db = evaluator.scorer.parts[int(held.parts_db.argmin())].label, figure(held.parts_db.min(), "dB")
-            return Shortfall(
-                tr("This metric hides a ruined part: {part} has {db}.", part=part, db=db),
-                tr("Run again with --metric auto."),
-            )
-        luck = self._luck(searched, held, level) if self.job.goal is not None or level == metric.healthy else None
-        return Shortfall(luck.finding, luck.remedy, is_open=True) if luck else None
+        if self._misses_clearly(trial, held_out, level):
+            return Shortfall(reason, remedy)
+        return Shortfall(
+            f"{reason} {tr('With so few samples, that may be chance.')}",
+            tr("More samples can settle it. Give them with --samples and --holdout."),
+            is_open=True,
+        )
 
-    def _luck(self, searched: Rows, held: Rows, level: float) -> Objection | None:
+    def _misses_clearly(self, trial: Trial, held_out: Mapping[schema.Role, Rows], level: float) -> bool:
+        """Whether the upper bound of its score is under the goal: in the test, or with the search's samples too."""
+        evaluator, probe = self.judge.evaluator, trial.artefact.probe
+        assert probe
+        metric, held = evaluator.metric, evaluator.samples.holdout
+
+        def is_under(samples: Sequence[str], levels: np.ndarray | float) -> bool:
+            (rows,) = evaluator.rows([probe], samples, self.judge.reference)
+            surpluses = metric.drawn(rows, evaluator.draws(samples)) - levels
+            return bounded(metric.score(rows) - level, surpluses, evaluator.samples.count_scenes(samples)).high < 0
+
+        if self.job.goal is not None or not held_out:
+            return is_under(held, level) or is_under(self._searched_and_held, level)
+        # A share of the gap moves with the samples, as the plan's score does.
+        drawn = np.transpose([metric.drawn(rows, evaluator.draws(held)) for rows in held_out.values()])
+        return is_under(held, np.array([self._goal(dict(zip(held_out, each, strict=True))) for each in drawn]))
+
+    def _hidden(self, held: Rows) -> Shortfall | None:
+        evaluator, worst = self.judge.evaluator, int(held.parts_db.argmin())
+        if evaluator.metric.name not in ("sqnr", "cosine") or not held.parts_db[worst] < RUINED_DB < np.ptp(
+            held.parts_db
+        ):
+            return None
+        part, db = evaluator.scorer.parts[worst].label, figure(held.parts_db[worst], "dB")
+        return Shortfall(
+            tr("This metric hides a ruined part: {part} has {db}.", part=part, db=db),
+            tr("Run again with --metric auto."),
+        )
+
+    def _luck(self, searched: Rows, held: Rows, level: float) -> Shortfall | None:
         """For a noisy model whose few decisions meet the goal, though many of them were close."""
         metric, sets = self.judge.evaluator.metric, (searched, held)
+        if self.job.goal is None and level != metric.healthy:
+            return None
         if not (counts := [counted for rows in sets if (counted := metric.counted(rows))]):
             return None
         low = np.average([metric.cautious(rows) for rows in sets], weights=[len(rows) for rows in sets])
         if max(low, least_share(*np.sum(counts, axis=0))) >= level or min(r.parts_db.min() for r in sets) >= HEALTHY_DB:
             return None
-        return Objection(
+        return Shortfall(
             tr(
                 "The {metric} score may be luck: the samples are few, and the error comes close to changing many "
                 "answers. On more samples it may be as low as {low:.2f}.",
@@ -168,6 +204,7 @@ class Examination:
                 low=low,
             ),
             tr("Give a few hundred samples with --holdout, or leave the goal out."),
+            is_open=True,
         )
 
     def _of_labels(self, trial: Trial) -> Shortfall | None:

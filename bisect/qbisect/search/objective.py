@@ -53,8 +53,7 @@ class Objective(ABC):
     def _fewer(self) -> float:
         """A standard error on the test samples, over one on the search's."""
         samples = self.evaluator.samples
-        searched, tested = (len({samples.scenes[s] for s in some}) for some in (samples.search, samples.holdout))
-        return math.sqrt(searched / tested)
+        return math.sqrt(samples.count_scenes(samples.search) / samples.held_scenes)
 
     def _chance(self, error: float) -> float:
         """From a standard error on the search's samples, how much lower the test may come out."""
