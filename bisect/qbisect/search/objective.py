@@ -1,4 +1,7 @@
-"""Which of two models is better, and whether one is good enough: by --max-drop, --goal or --recover."""
+"""Which of two models is better, and whether one is good enough: by --max-drop, --goal or --recover.
+
+The test samples are used once. So a plan aims over its goal, by a margin for chance.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,8 +14,6 @@ from qbisect.job.options import Job
 from qbisect.metrics.scoring import Rows
 from qbisect.search.drops import BOUND, estimated_drop, in_db
 
-# The test samples are used once. So a plan aims this many standard errors over its goal, and passes 5 times in 6.
-CAUTION = 1.0
 LEAST_MARGIN_DB = 1.0  # new samples are clipped now and then, which no spread of the known ones shows
 TASK_MARGIN_DB = 3.0  # an estimate of a task's drop can be half of what labels show: see docs/metrics.md
 
@@ -46,7 +47,7 @@ class Objective(ABC):
     def margin(self, rows: Rows, best: Rows) -> float: ...
 
     def chance(self, rows: Rows) -> float:
-        """How much lower than on the search's samples a model's value may come out in the test."""
+        """The standard error between a model's value on the search's samples and in the test."""
         return self._chance(float(self.values(rows, self.evaluator.draws(self.evaluator.samples.search)).std()))
 
     @property
@@ -56,8 +57,8 @@ class Objective(ABC):
         return math.sqrt(samples.count_scenes(samples.search) / samples.held_scenes)
 
     def _chance(self, error: float) -> float:
-        """From a standard error on the search's samples, how much lower the test may come out."""
-        return CAUTION * error * math.hypot(1, self._fewer)
+        """The same, from a standard error on the search's samples."""
+        return error * math.hypot(1, self._fewer)
 
 
 class DropGoal(Objective):
@@ -84,7 +85,8 @@ class ScoreGoal(Objective):
         return self.evaluator.metric.sign * self.job.goal
 
     def margin(self, rows: Rows, best: Rows) -> float:
-        return self.chance(rows)
+        """The test judges by the score itself. So this margin alone keeps a lucky plan from a "Yes"."""
+        return BOUND * self.chance(rows)
 
 
 @dataclass(frozen=True, eq=False)
