@@ -57,6 +57,35 @@ def test_samples_that_cannot_settle_it_say_how_many_would(tmp_path):
     assert "cannot settle" in result["summary"] and "test samples would settle it" in result["advice"][0]
 
 
+@pytest.mark.parametrize("metric", ["sqnr", "auto"])
+@pytest.mark.parametrize(("missed_db", "ship"), [(0.01, "not_yet"), (3, "no")])
+def test_a_missed_goal_is_a_no_only_beyond_chance(tmp_path, metric, missed_db, ship):
+    quants = make_twins(tmp_path, chain(3))
+    scores = run_inline(**quants.options(metric=metric))["scores"]
+    goal = min(score["value"] for score in scores) + missed_db
+    result = run_inline(**quants.options(metric=metric, remedies="none", goal=goal))
+    assert (result["verdict"], result["ship"]) == ("out_of_reach", ship)
+    assert ("may be chance" in result["summary"]) == ("--holdout" in result["advice"][0]) == (ship == "not_yet")
+
+
+@pytest.mark.parametrize(("count", "ship"), [(0, "yes"), (1, "not_yet"), (8, "no")])
+def test_a_missed_share_of_the_gap_is_a_no_only_beyond_chance(tmp_path, count, ship):
+    """The plan leaves a coarse quantizer on the second channel in int8. `count` held-out samples use that channel."""
+    net = Net(x=[1, 2, 16, 16])
+    halves = (net("Conv", "x", np.eye(2, dtype="f")[[at], :, None, None], name=f"half_{at}") for at in (0, 1))
+    frames = np.random.default_rng(0).uniform(-1, 1, (24, 1, 2, 16, 16)).astype("f")
+    quants = make_twins(tmp_path, net.model(net("Add", *halves)), [{"x": x} for x in frames])
+    quants.rescale("half_0_out", 60)
+    quants.rescale("half_1_out", 40)
+    frames[: 24 - count, :, 1] = 0
+    np.save(tmp_path / "searched.npy", frames[:16])
+    np.save(tmp_path / "held.npy", frames[16:])
+    samples = {"samples": tmp_path / "searched.npy", "holdout": tmp_path / "held.npy"}
+    result = run_inline(**quants.options(**samples, metric="sqnr", remedies="int16", recover=0.5))
+    assert (result["ship"], result["plan"]["quantizers"]) == (ship, 1), result["summary"]
+    assert ("misses the goal" in result["summary"]) == bool(count)
+
+
 def test_a_lucky_test_gets_no_yes_where_the_samples_of_the_search_speak_against_it(tmp_path):
     """Two of the search's samples clip, and no held-out one does."""
     frames = np.random.default_rng(0).uniform(-1, 1, (24, 1, 8, 8, 8)).astype("f")

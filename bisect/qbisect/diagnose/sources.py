@@ -165,7 +165,7 @@ class RoundingErrors:
         return typical_share(*losses) * self._evaluator.estimate(whole), scatter(*losses)
 
     def _rows(self, probes: Sequence[Simulated], effort: int) -> list[Rows]:
-        return self._evaluator.rows(probes, self._evaluator.few(effort), beside=self._residue)
+        return self._evaluator.probed(probes, effort, self._residue)
 
 
 def _with_exact_outputs(quant: QuantModel) -> Simulated:

@@ -121,12 +121,14 @@ class Evaluator:
         probes: Sequence[Probe],
         samples: Sequence[str] | None = None,
         reference: Probe = FLOAT_MODEL,
-        beside: Probe | None = None,
     ) -> list[Rows]:
-        """Each probe's statistics, by default on the search's samples. Its overlap is with the error of `beside`."""
-        scoring = self.scoring(self.scorer, reference, beside)
-        tables = self.executor.measure(scoring, probes, samples or self.samples.search)
-        return [self.scorer.rows(table) for table in tables]
+        """Each probe's statistics, by default on the search's samples."""
+        return self._rows(self.scorer, probes, samples or self.samples.search, reference)
+
+    def probed(self, probes: Sequence[Probe], effort: int = 0, beside: Probe | None = None) -> list[Rows]:
+        """On a few samples, and good for the loss alone. The overlap is with the error of `beside`."""
+        scorer = replace(self.scorer, metric=self.metric.for_loss())
+        return self._rows(scorer, probes, self.few(effort), FLOAT_MODEL, beside)
 
     def share(self, rows: Rows) -> float:
         """A model's loss on all search samples, as a share of the quantized model's."""
@@ -143,7 +145,7 @@ class Evaluator:
         return average(self.metric.loss(rows), losses[self._by_use[: len(rows)]], losses.mean())
 
     def errors(self, probes: Sequence[Probe], effort: int = 0) -> list[float]:
-        return [self.estimate(rows) for rows in self.rows(probes, self.few(effort))]
+        return [self.estimate(rows) for rows in self.probed(probes, effort)]
 
     def extremes(self, tensors: Iterable[str], samples: Sequence[str]) -> dict[str, tuple[float, float]]:
         """The lowest and the highest float value of each tensor."""
@@ -153,6 +155,17 @@ class Evaluator:
         surveys = self.executor.perform([Extremes(self.subject, sample, names) for sample in samples])
         lows, highs = np.stack([survey["extremes"] for survey in surveys]).T
         return {name: (low.min().item(), high.max().item()) for name, low, high in zip(names, lows, highs, strict=True)}
+
+    def _rows(
+        self,
+        scorer: Scorer,
+        probes: Sequence[Probe],
+        samples: Sequence[str],
+        reference: Probe,
+        beside: Probe | None = None,
+    ) -> list[Rows]:
+        tables = self.executor.measure(self.scoring(scorer, reference, beside), probes, samples)
+        return [scorer.rows(table) for table in tables]
 
     def _keeping(self, other: "Evaluator", *names: str) -> "Evaluator":
         vars(other).update({name: getattr(self, name) for name in names})  # where cached_property stores them

@@ -1,7 +1,7 @@
 """What every metric shares: a score against the float model, the estimated drop, and a loss that steers the search."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -106,6 +106,10 @@ class Metric:
     def loss(self, rows: Rows) -> np.ndarray:
         """For each sample, a smooth error that steers the search. Independent sources of it add up."""
         return self.reading.loss(rows) if self.steers_by_drop else self.score_loss(rows)
+
+    def for_loss(self) -> "Metric":
+        """With the same loss. To estimate the drop takes time, so that is left out unless it steers."""
+        return self if self.steers_by_drop else replace(self, reading=replace(self.reading, estimators=()))
 
     def score_loss(self, rows: Rows) -> np.ndarray:
         return self.weigh(rows.noise, rows.typical)

@@ -82,9 +82,9 @@ class Judge:
         metric = self.evaluator.metric
         bounds = bounded if metric.task == "signal" else bounded_with_skew  # its goals spare one sample in ten
         estimate = bounds(*_drawn(self.evaluator, rows, samples)).widened(metric.factor_error(rows))
-        return estimate.adding(self._hidden_clipping(trial.changes)), self._true_drop(trial.artefact.probe, samples)
+        return estimate.adding(self.hidden_clipping(trial.changes)), self._true_drop(trial.artefact.probe, samples)
 
-    def _hidden_clipping(self, changes: Recipe) -> float:
+    def hidden_clipping(self, changes: Recipe) -> float:
         """The drop from clipping that no sample shows, because all of them set the ranges."""
         roomy = {*changes.spans, *(name for name, bits in changes.bits.items() if bits == FLOAT)}
         clamps = () if changes.is_remade else tuple(clamp for clamp in self._clamps if clamp.tensor not in roomy)

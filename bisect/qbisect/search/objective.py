@@ -15,6 +15,7 @@ from qbisect.metrics.scoring import Rows
 from qbisect.search.drops import BOUND, estimated_drop, in_db
 
 LEAST_MARGIN_DB = 1.0  # new samples are clipped now and then, which no spread of the known ones shows
+SURE_DB = 1.5  # up to this margin, a plan aims at 95% to reach a --goal. docs/benchmarks.md has what it was tuned on.
 TASK_MARGIN_DB = 3.0  # an estimate of a task's drop can be half of what labels show: see docs/metrics.md
 
 
@@ -85,8 +86,9 @@ class ScoreGoal(Objective):
         return self.evaluator.metric.sign * self.job.goal
 
     def margin(self, rows: Rows, best: Rows) -> float:
-        """The test judges by the score itself. So this margin alone keeps a lucky plan from a "Yes"."""
-        return BOUND * self.chance(rows)
+        """A large error in dB comes from one rare sample, and to be sure of those takes int16 nearly everywhere."""
+        chance = self.chance(rows)
+        return max(chance, min(BOUND * chance, SURE_DB)) if self.evaluator.metric.unit == "dB" else chance
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from qbisect import schema
 from qbisect.backends.protocols import Delivery, Toolchain
@@ -13,6 +14,7 @@ from qbisect.evaluate.evaluator import Evaluator
 from qbisect.inputs import Inputs
 from qbisect.job.progress import MEASURING, REPORTING
 from qbisect.metrics.scoring import Rows
+from qbisect.model.recipe import Recipe
 from qbisect.remedies.protocol import Draft
 from qbisect.search.baseline import (
     Baseline,
@@ -77,6 +79,7 @@ def make_plan(inputs: Inputs, evaluator: Evaluator, started: float) -> Plan:
     may_stay = not (baseline.objection or search.standings.must_change or inputs.user_moves)
     healthy = may_stay and examination.is_healthy(search.trials.given)
     if not (baseline.objection or healthy):
+        evaluator.executor.ahead(partial(examination.judge.hidden_clipping, Recipe()))  # for the report
         search.trials.find_faults_of_given()
         if not baseline.toolchain.budget:  # it could only measure the user's own build
             simulation = Simulation(evaluator)

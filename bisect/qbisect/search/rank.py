@@ -190,6 +190,12 @@ class Ranking:
             of_length(length := frontier.smoothed(of_length, goal, guess, longest))
         return self._pruned(tried[length], score, goal)
 
+    def known(self, score: Score, goal: float) -> list[Moves]:
+        """The plans that reached a goal when they were estimated. The order may have changed since."""
+        allowed, most = set(self.whole), cost_of(self.order)
+        plans = (moves for moves, rows in self.points.values() if allowed.issuperset(moves) and score(rows) >= goal)
+        return [moves for moves in plans if cost_of(moves) <= most]
+
     def _proposed(self, remedies: Sequence[Remedy], draft: Draft) -> list[Move]:
         findings, taken = self._findings.on(draft.evaluator), self._base.bits.keys()
         offers = draft.evaluator.executor.map(lambda remedy: remedy.propose(findings, draft.backend), remedies)

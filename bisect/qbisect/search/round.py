@@ -140,8 +140,7 @@ class Round:
                 if not (trial and self._standings.meets(trial)):
                     return
             else:
-                moves = ranking.cheapest(self._standings.surplus, self._close / 2 - self._offset)
-                moves = moves if cost_of(moves) > short else ranking.beyond((1 + FINE_ENOUGH) * short)
+                moves = self._next_plan(short)
                 if attempt == TRIES or cost_of(moves) >= (1 - FINE_ENOUGH) * enough:
                     return
                 trial = self._built(moves)
@@ -155,6 +154,14 @@ class Round:
             short, enough = (short, cost_of(trial.moves)) if surplus >= 0 else (cost_of(trial.moves), enough)
             if short >= (1 - FINE_ENOUGH) * enough or not enough or 0 <= surplus <= self._close:
                 return
+
+    def _next_plan(self, short: float) -> Moves:
+        """The cheapest by its estimate. `short` is the cost of a build that fell short, or under 0 if none has."""
+        ranking, aim = self._limited, (self._standings.surplus, self._close / 2 - self._offset)
+        least = (1 + FINE_ENOUGH) * short
+        known = [moves for moves in ranking.known(*aim) if cost_of(moves) > least >= 0]
+        moves = ranking.cheapest(*aim)
+        return min([moves if cost_of(moves) > short else ranking.beyond(least), *known], key=cost_of)
 
     def _correct(self, surplus: float, offset: float) -> None:
         """With a build on each side of the aim, the offset that counts is the one between them."""

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 from qbisect import schema
 from qbisect.diagnose.findings import Findings
+from qbisect.metrics.scoring import Rows
 from qbisect.model.quant_model import Quantizer, QuantModel, Weight
 from qbisect.model.recipe import WIDE, Format, Recipe, Step
 from qbisect.remedies.protocol import Draft, Move, Remedy, preview_samples
@@ -45,11 +47,16 @@ def with_best_choices(trials: Trials, recipe: Recipe, remedies: Sequence[Remedy]
     samples, lifted = evaluator.samples, _worst_raised(trials.drafts.given, findings)
     unseen = [sample for sample in samples.search if sample not in preview_samples(samples)]
     compared = spaced(unseen if len(unseen) >= COMPARED else samples.search, COMPARED)
-    for remedy in remedies:
-        if len(variants := _variants(recipe, remedy)) < 2:
-            continue
-        measured = trials.estimated([Recipe.union([variant, lifted]) for variant in variants], compared)
-        losses = [evaluator.metric.loss(rows).sum() for rows in measured]
+    choosing = [remedy for remedy in remedies if len(remedy.choices()) > 1]
+
+    def measured(variants: Sequence[Recipe]) -> list[Rows]:
+        return trials.estimated([Recipe.union([variant, lifted]) for variant in variants], compared)
+
+    for remedy in choosing[1:]:  # the first choices mostly stay
+        evaluator.executor.ahead(partial(measured, _variants(recipe, remedy)[1:]))
+    for remedy in choosing:
+        variants = _variants(recipe, remedy)
+        losses = [evaluator.metric.loss(rows).sum() for rows in measured(variants)]
         LOG.info("The choices of %s lose: %s", remedy.name, ", ".join(f"{loss:.3g}" for loss in losses))
         recipe = variants[losses.index(min(losses)) if min(losses) < CLEARLY * losses[0] else 0]
     return recipe

@@ -12,7 +12,7 @@ from bodies import SHAPE, branch, loop
 from models import Net
 from qbisect.model.onnx_files import tidy
 from qbisect.model.pair import showing
-from qbisect_workers.graph.edits import Quantize, QuantParams, apply_edits
+from qbisect_workers.graph.edits import Quantize, QuantParams, Swap, apply_edits
 from qbisect_workers.graph.subgraphs import Extractor, declare_inputs
 from qbisect_workers.runtimes.cache import Budgeted
 from qbisect_workers.runtimes.sessions import OrtSession
@@ -98,3 +98,13 @@ def test_the_cache_stays_within_its_budget_and_keeps_what_was_used_last():
         cache.get(key, lambda key=key: made.append(key), lambda _: 4)
         assert cache.used <= 10
     assert made == ["a", "b", "c", "b"]
+
+
+def test_simulators_of_one_graph_each_use_their_own_swaps():
+    net = Net(x=[1, 4])
+    gain = net("Identity", np.ones(4, "f"))
+    shared = Simulator(net.model(net("Mul", "x", gain)), {})
+    for value in (2, 3, 2):
+        own = shared.with_swaps(str(value), {gain: np.full(4, value, "f")})
+        floats = own.float_pass({"x": np.ones((1, 4), "f")})
+        assert (own.run(own.place([Swap(gain)]), floats)[0] == value).all() and (own.run({}, floats)[0] == 1).all()

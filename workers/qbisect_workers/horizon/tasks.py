@@ -27,6 +27,7 @@ class Compile:
         return tuple(blob for _, blob in self.files)
 
     def run(self, worker: Worker) -> Arrays:
+        worker.free_memory()
         folder = worker.blob_cache.folder
         files = {place: folder / blob for place, blob in self.files}
         results = worker.toolchain(Toolchain).build(files, folder, self.every_stage)

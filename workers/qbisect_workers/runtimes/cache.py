@@ -49,6 +49,9 @@ class Budgeted(Generic[T]):
             self.used -= size
             return value
 
+    def clear(self) -> None:
+        self.make_room(self._budget + 1)
+
     def make_room(self, size: int) -> None:
         with self._lock:
             while self._entries and self.used + size > self._budget:

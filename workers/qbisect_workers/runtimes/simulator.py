@@ -5,6 +5,7 @@
 The prefix before the first edit is skipped, and a session is built only for a segment whose edits are new.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -12,7 +13,7 @@ import numpy as np
 import onnx
 
 from qbisect_workers.graph.condensing import condensed
-from qbisect_workers.graph.edits import Edit, Offset, apply_edits
+from qbisect_workers.graph.edits import Edit, Offset, Swap, apply_edits
 from qbisect_workers.graph.outputs import add_outputs
 from qbisect_workers.graph.repeats import Repeats
 from qbisect_workers.graph.subgraphs import Extractor, declare_inputs, fed_inputs, shape_of
@@ -30,7 +31,7 @@ Placed = Mapping[int, tuple[Edit, ...]]  # edits by the index of their segment
 
 class Simulator:
     def __init__(self, model: onnx.ModelProto, swaps: Mapping[str, np.ndarray]) -> None:
-        self._swaps, self._repeats = swaps, Repeats(model.graph)
+        self._swaps, self._swaps_key, self._repeats = swaps, "", Repeats(model.graph)
         self.extractor = Extractor(model)
         self.segments = self.extractor.segments()
         self._subgraphs = [self.extractor.extract(segment.outputs, segment.alive) for segment in self.segments]
@@ -45,6 +46,12 @@ class Simulator:
         for index, segment in enumerate(self.segments):
             for tensor in segment.tensors:
                 self._homes[tensor].append(index)
+
+    def with_swaps(self, key: str, swaps: Mapping[str, np.ndarray]) -> "Simulator":
+        """For other rounded weights of the same graph. The two share their segments, and the sessions without any."""
+        other = copy.copy(self)
+        other._swaps, other._swaps_key = swaps, key
+        return other
 
     def place(self, edits: Sequence[Edit]) -> Placed:
         placed = defaultdict(list)
@@ -110,7 +117,8 @@ class Simulator:
             declare_inputs(model, tensors, shapes)
             return OrtSession(model)
 
-        key = (index, edits, shown, tuple(shapes.values()))
+        swaps = self._swaps_key if any(isinstance(edit, Swap) for edit in edits) else None
+        key = (index, edits, swaps, shown, tuple(shapes.values()))
         return self._sessions.get(key, build, lambda _: self._sizes[index]).run(tensors)
 
     def _declared_shape(self, name: str) -> tuple[int | None, ...] | None:

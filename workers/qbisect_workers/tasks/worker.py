@@ -65,6 +65,7 @@ class Worker:
         self.toolchains = {toolchain.resource: toolchain for toolchain in toolchains}
         self._state: dict[Hashable, Any] = {}
         self._simulators = Budgeted[Simulator](OPEN_SIMULATORS)
+        self._swaps = Budgeted[Stored](OPEN_SIMULATORS)
         self._activations = Budgeted[Arrays](cache_bytes)
         self.stash = Stash(blob_cache, cache_bytes, self._activations.make_room)
         self.outputs = OutputCache(self.blob_cache, cache_bytes)
@@ -79,6 +80,11 @@ class Worker:
             self._state[key] = make()
         return self._state[key]
 
+    def free_memory(self) -> None:
+        """Before a program that needs much of it. All that goes here can be made again."""
+        for cache in (self._activations, self._simulators, self.models):
+            cache.clear()
+
     def model(self, blob: str) -> onnx.ModelProto:
         return onnx.load_from_string(self.blob_cache.read(blob))
 
@@ -86,7 +92,7 @@ class Worker:
         return self.blob_cache.arrays(blob)
 
     def swaps(self, subject: Subject) -> Stored:
-        return Stored.from_brief(self.arrays(subject.swaps))
+        return self._swaps.get(subject.swaps, lambda: Stored.from_brief(self.arrays(subject.swaps)))
 
     def session(self, key: Hashable, blob: str, start: Callable[[onnx.ModelProto], Session]) -> Session:
         """Of a whole model. Others are closed before it is opened, which is when it takes the most memory."""
@@ -98,11 +104,12 @@ class Worker:
 
     def simulator(self, subject: Subject) -> Simulator:
         """Jobs that run side by side take turns with theirs. Of a large model, only two stay open."""
-        return self._simulators.get(
-            subject,
-            lambda: Simulator(self.model(subject.graph), self.swaps(subject)),
+        of_graph = self._simulators.get(
+            subject.graph,
+            lambda: Simulator(self.model(subject.graph), {}),
             lambda made: 1 if made.size < MODEL_BYTES else OPEN_SIMULATORS // 2,
         )
+        return of_graph.with_swaps(subject.swaps, self.swaps(subject))
 
     def activations(self, key: object, make: Callable[[], Arrays]) -> Arrays:
         return self._activations.get(key, make, lambda arrays: sum(array.nbytes for array in arrays.values()))
