@@ -140,8 +140,7 @@ class Round:
                 if not (trial and self._standings.meets(trial)):
                     return
             else:
-                moves = self._next_plan(short)
-                if attempt == TRIES or cost_of(moves) >= (1 - FINE_ENOUGH) * enough:
+                if attempt == TRIES or (moves := self._next_plan(short, enough)) is None:
                     return
                 trial = self._built(moves)
                 if trial and self._rules_out(trial):
@@ -155,13 +154,15 @@ class Round:
             if short >= (1 - FINE_ENOUGH) * enough or not enough or 0 <= surplus <= self._close:
                 return
 
-    def _next_plan(self, short: float) -> Moves:
-        """The cheapest by its estimate. `short` is the cost of a build that fell short, or under 0 if none has."""
-        ranking, aim = self._limited, (self._standings.surplus, self._close / 2 - self._offset)
-        least = (1 + FINE_ENOUGH) * short
-        known = [moves for moves in ranking.known(*aim) if cost_of(moves) > least >= 0]
-        moves = ranking.cheapest(*aim)
-        return min([moves if cost_of(moves) > short else ranking.beyond(least), *known], key=cost_of)
+    def _next_plan(self, short: float, enough: float) -> Moves | None:
+        """The cheapest by its estimate, if that lies between the costs of two builds and saves enough."""
+        ranking, score, aim = self._limited, self._standings.surplus, self._close / 2 - self._offset
+        least, most = (1 + FINE_ENOUGH) * short, (1 - FINE_ENOUGH) * enough
+        plans = [moves for moves in ranking.known(score, aim) if cost_of(moves) > least >= 0]
+        if most == math.inf or score(*ranking.rows(ranking.beyond(most))) >= aim:
+            moves = ranking.cheapest(score, aim)
+            plans.insert(0, moves if cost_of(moves) > short else ranking.beyond(least))
+        return min((moves for moves in plans if cost_of(moves) < most), key=cost_of, default=None)
 
     def _correct(self, surplus: float, offset: float) -> None:
         """With a build on each side of the aim, the offset that counts is the one between them."""

@@ -1,5 +1,7 @@
 """The runtimes that execute a subgraph: the protocol, and onnxruntime."""
 
+import ctypes
+import platform
 from collections.abc import Mapping
 from functools import cache
 from typing import Protocol
@@ -46,6 +48,17 @@ def session_options() -> ort.SessionOptions:
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.add_session_config_entry("session.disable_double_qdq_remover", "1")
     return options
+
+
+def return_free_memory() -> None:
+    """To the system. The arena and the C library both keep what was freed, and the arena shrinks only after a run."""
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 13]> g (float x) => (float y) {y = Neg(x)}')
+    session = ort.InferenceSession(model.SerializeToString(), session_options(), ["CPUExecutionProvider"])
+    options = ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    session.run(None, {"x": np.zeros((), np.float32)}, options)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class OrtSession:

@@ -10,7 +10,7 @@ import onnx
 from qbisect_workers.fitting.stash import Stash
 from qbisect_workers.graph.weights import Stored, bytes_outside
 from qbisect_workers.runtimes.cache import Budgeted
-from qbisect_workers.runtimes.sessions import Arrays, Session
+from qbisect_workers.runtimes.sessions import Arrays, Session, return_free_memory
 from qbisect_workers.runtimes.simulator import Simulator
 from qbisect_workers.runtimes.toolchains import ToolchainSpec
 from qbisect_workers.tasks.blobs import BlobCache
@@ -84,6 +84,7 @@ class Worker:
         """Before a program that needs much of it. All that goes here can be made again."""
         for cache in (self._activations, self._simulators, self.models):
             cache.clear()
+        return_free_memory()
 
     def model(self, blob: str) -> onnx.ModelProto:
         return onnx.load_from_string(self.blob_cache.read(blob))
