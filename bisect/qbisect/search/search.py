@@ -1,7 +1,6 @@
 """The one search: rounds with more and more remedies, until a build meets the objective."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from qbisect import schema
 from qbisect.diagnose.findings import Findings, diagnose
@@ -69,11 +68,8 @@ class Search:
                 return
         if self._remedies and inputs.job.time_limit:
             self._quick_gains(self._remedies[-1])
-        trials, executor = self.trials, self.trials.evaluator.executor
         if self.limit.limit_us:
-            executor.ahead(lambda: trials.quick_given)
-        firsts = (start.with_first_choices(self._kept, remedies) for remedies in self._remedies)
-        executor.speculate([partial(trials.estimated, [recipe]) for recipe in firsts])  # most models need no repair
+            self.trials.evaluator.executor.ahead(lambda: self.trials.quick_given)
         self._diagnose()
         for at, remedies in enumerate(self._remedies, 1):
             self._round(remedies, is_last=at == len(self._remedies))
