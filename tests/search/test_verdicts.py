@@ -101,6 +101,18 @@ def test_a_lucky_test_gets_no_yes_where_the_samples_of_the_search_speak_against_
     assert (close["ship"], deciding_drop(close)["samples"]) == ("not_yet", "search_and_holdout")
 
 
+@pytest.mark.parametrize(("clipped", "ship"), [(1, "not_yet"), (16, "no")])
+def test_a_drop_that_only_the_search_shows_is_a_no_only_beyond_chance(tmp_path, clipped, ship):
+    frames = np.random.default_rng(0).uniform(-1, 1, (24, 1, 8, 8, 8)).astype("f")
+    quants = make_twins(tmp_path, chain(2), [{"x": x} for x in frames])
+    frames[:clipped, ..., :2, :] *= 1.5
+    np.save(tmp_path / "searched.npy", frames[:16])
+    np.save(tmp_path / "held.npy", frames[16:])
+    samples = {"samples": tmp_path / "searched.npy", "holdout": tmp_path / "held.npy"}
+    result = run_inline(**quants.options(**samples, remedies="none", max_drop=0.005))
+    assert result["ship"] == ship and "On the search's samples the drop is" in result["summary"]
+
+
 def test_a_rare_sample_that_the_search_leaves_out_is_seen_and_cured(tmp_path):
     feeds = [{"x": x} for x in np.random.default_rng(0).uniform(-1, 1, (300, 1, 8, 8, 8)).astype("f")]
     quants = make_twins(tmp_path, chain(2), feeds)

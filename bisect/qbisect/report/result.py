@@ -65,7 +65,7 @@ def describe(plan: Plan, verdict: Verdict, files: Sequence[str]) -> schema.Resul
             name=job.metric.rpartition("/")[2],
             unit=evaluator.metric.unit,
             task=evaluator.metric.task,
-            goal=(goal := plan.examination.goal(plan.held_out)) and evaluator.metric.sign * goal,
+            goal=(goal := plan.examination.goal(plan.roles)) and evaluator.metric.sign * goal,
             recover=job.recover if is_share else None,
             max_drop=job.max_drop if job.goal_is_drop else None,
             max_latency=job.max_latency,

@@ -18,6 +18,8 @@ from qbisect.wording import figure, percent, tr
 
 RUINED_DB = 6.0  # the noise has half of the signal's amplitude
 
+Roles = Mapping[schema.Role, Trial]
+
 
 @dataclass(frozen=True)
 class Shortfall:
@@ -50,8 +52,7 @@ class Examination:
         return deciding(*self.judge.drops(trial, self.tested_on(trial)), self.job.max_drop)
 
     def held_out(self, *trials: Trial) -> list[Rows]:
-        evaluator, probes = self.judge.evaluator, [probe for trial in trials if (probe := trial.artefact.probe)]
-        return evaluator.rows(probes, evaluator.samples.holdout, self.judge.reference)
+        return self._rows(trials, self.judge.evaluator.samples.holdout)
 
     def is_healthy(self, given: Trial) -> bool:
         """The held-out samples are looked at only if the search's own leave that possible."""
@@ -66,13 +67,12 @@ class Examination:
             return all(good) and not self.shortfall(given, {}, level)
         return self._passes_search(given) and not self.shortfall(given, {})
 
-    def goal(self, held_out: Mapping[schema.Role, Rows]) -> float | None:
+    def goal(self, roles: Roles) -> float | None:
         """The score to reach on the held-out samples."""
-        return self._goal({role: self.judge.evaluator.metric.score(rows) for role, rows in held_out.items()})
+        scores = map(self.judge.evaluator.metric.score, self.held_out(*roles.values()))
+        return self._goal(dict(zip(roles, scores, strict=True)))
 
-    def shortfall(
-        self, trial: Trial, held_out: Mapping[schema.Role, Rows], level: float | None = None
-    ) -> Shortfall | None:
+    def shortfall(self, trial: Trial, roles: Roles, level: float | None = None) -> Shortfall | None:
         """Why a model gets no "Yes"."""
         assert trial.rows
         (held,) = self.held_out(trial)
@@ -81,9 +81,13 @@ class Examination:
         if self.job.goal_is_drop:
             return self._of_drop(trial)
         found = []
-        if (level := self.goal(held_out) if level is None else level) is not None:
-            found = [self._of_score(trial, held_out, level), self._hidden(held), self._luck(trial.rows, held, level)]
+        if (level := self.goal(roles) if level is None else level) is not None:
+            found = [self._of_score(trial, roles, level), self._hidden(held), self._luck(trial.rows, held, level)]
         return min(filter(None, [*found, self._of_labels(trial)]), key=lambda each: each.is_open, default=None)
+
+    def _rows(self, trials: Sequence[Trial], samples: Sequence[str]) -> list[Rows]:
+        probes = [probe for trial in trials if (probe := trial.artefact.probe)]
+        return self.judge.evaluator.rows(probes, samples, self.judge.reference)
 
     def _goal(self, scores: Mapping[schema.Role, float]) -> float | None:
         if isinstance(objective := self.standings.objective, ShareGoal) and "best" in scores:
@@ -117,6 +121,8 @@ class Examination:
                 drop=searched,
                 most=percent(most),
             )
+            if deciding(*self.judge.drops(trial, self._searched_and_held), most).low <= most:
+                return _by_chance(reason)
             return Shortfall(reason, tr("Look at the worst samples in the report."))
         if drop.low > most:
             reason = tr("{drop} That is over the limit of {most}.", drop=in_words(drop), most=percent(most))
@@ -136,7 +142,7 @@ class Examination:
             is_open=True,
         )
 
-    def _of_score(self, trial: Trial, held_out: Mapping[schema.Role, Rows], level: float) -> Shortfall | None:
+    def _of_score(self, trial: Trial, roles: Roles, level: float) -> Shortfall | None:
         assert trial.rows
         metric = self.judge.evaluator.metric
         searched, held = (metric.score(rows) for rows in (trial.rows, *self.held_out(trial)))
@@ -149,30 +155,20 @@ class Examination:
             remedy = _like_held_out()
         else:
             return None
-        if self._misses_clearly(trial, held_out, level):
+        # Held-out samples are of the same kind as the search's, unless the user chose them.
+        evidence = [self._searched_and_held, *([self.judge.evaluator.samples.holdout] if self.job.holdout else [])]
+        if any(self._misses_clearly(trial, roles, level, samples) for samples in evidence):
             return Shortfall(reason, remedy)
-        return Shortfall(
-            f"{reason} {tr('With so few samples, that may be chance.')}",
-            tr("More samples can settle it. Give them with --samples and --holdout."),
-            is_open=True,
-        )
+        return _by_chance(reason)
 
-    def _misses_clearly(self, trial: Trial, held_out: Mapping[schema.Role, Rows], level: float) -> bool:
-        """Whether the upper bound of its score is under the goal: in the test, or with the search's samples too."""
-        evaluator, probe = self.judge.evaluator, trial.artefact.probe
-        assert probe
-        metric, held = evaluator.metric, evaluator.samples.holdout
-
-        def is_under(samples: Sequence[str], levels: np.ndarray | float) -> bool:
-            (rows,) = evaluator.rows([probe], samples, self.judge.reference)
-            surpluses = metric.drawn(rows, evaluator.draws(samples)) - levels
-            return bounded(metric.score(rows) - level, surpluses, evaluator.samples.count_scenes(samples)).high < 0
-
-        if self.job.goal is not None or not held_out:
-            return is_under(held, level) or is_under(self._searched_and_held, level)
-        # A share of the gap moves with the samples, as the plan's score does.
-        drawn = np.transpose([metric.drawn(rows, evaluator.draws(held)) for rows in held_out.values()])
-        return is_under(held, np.array([self._goal(dict(zip(held_out, each, strict=True))) for each in drawn]))
+    def _misses_clearly(self, trial: Trial, roles: Roles, level: float, samples: Sequence[str]) -> bool:
+        """Whether the upper bound of its score is under the goal. A share of the gap moves with the samples too."""
+        evaluator = self.judge.evaluator
+        counts = np.vstack([np.ones(len(samples)), evaluator.draws(samples)])
+        own, *others = (evaluator.metric.drawn(rows, counts) for rows in self._rows([trial, *roles.values()], samples))
+        goals = [self._goal(dict(zip(roles, scores, strict=True))) for scores in zip(*others, strict=True)]
+        surpluses = own - np.array(goals or level)
+        return bounded(surpluses[0], surpluses[1:], evaluator.samples.count_scenes(samples)).high < 0
 
     def _hidden(self, held: Rows) -> Shortfall | None:
         evaluator, worst = self.judge.evaluator, int(held.parts_db.argmin())
@@ -215,6 +211,14 @@ class Examination:
         return Shortfall(
             in_words(truth), tr("Give --max-drop with the share that you can afford to lose, in place of the goal.")
         )
+
+
+def _by_chance(miss: str) -> Shortfall:
+    return Shortfall(
+        f"{miss} {tr('With so few samples, that may be chance.')}",
+        tr("More samples can settle it. Give them with --samples and --holdout."),
+        is_open=True,
+    )
 
 
 def _like_held_out() -> str:

@@ -57,7 +57,7 @@ def _shortfall(plan: Plan) -> Shortfall | None:
         return Shortfall(tr("It quantizes nodes that --keep-float names."))
     if isinstance(standings.objective, ShareGoal) and (short := _of_a_share(plan)):
         return short
-    return plan.examination.shortfall(trial, plan.held_out)
+    return plan.examination.shortfall(trial, plan.roles)
 
 
 def _of_a_share(plan: Plan) -> Shortfall | None:
