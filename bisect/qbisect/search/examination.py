@@ -83,7 +83,8 @@ class Examination:
         found = []
         if (level := self.goal(roles) if level is None else level) is not None:
             found = [self._of_score(trial, roles, level), self._hidden(held), self._luck(trial.rows, held, level)]
-        return min(filter(None, [*found, self._of_labels(trial)]), key=lambda each: each.is_open, default=None)
+        worst = min(filter(None, found), key=lambda each: each.is_open, default=None)
+        return worst if worst and not worst.is_open else self._of_labels(trial) or worst
 
     def _rows(self, trials: Sequence[Trial], samples: Sequence[str]) -> list[Rows]:
         probes = [probe for trial in trials if (probe := trial.artefact.probe)]
@@ -165,18 +166,20 @@ class Examination:
         """Whether the upper bound of its score is under the goal. A share of the gap moves with the samples too."""
         evaluator = self.judge.evaluator
         counts = np.vstack([np.ones(len(samples)), evaluator.draws(samples)])
-        own, *others = (evaluator.metric.drawn(rows, counts) for rows in self._rows([trial, *roles.values()], samples))
-        goals = [self._goal(dict(zip(roles, scores, strict=True))) for scores in zip(*others, strict=True)]
-        surpluses = own - np.array(goals or level)
+        scores = evaluator.metric.drawn(self._rows([trial], samples)[0], counts)
+        if self.job.goal is None and roles:
+            models = self._rows([*roles.values()], samples)
+            drawn = np.transpose([evaluator.metric.drawn(rows, counts) for rows in models])
+            surpluses = scores - np.array([self._goal(dict(zip(roles, each, strict=True))) for each in drawn])
+        else:
+            surpluses = scores - level
         return bounded(surpluses[0], surpluses[1:], evaluator.samples.count_scenes(samples)).high < 0
 
     def _hidden(self, held: Rows) -> Shortfall | None:
-        evaluator, worst = self.judge.evaluator, int(held.parts_db.argmin())
-        if evaluator.metric.name not in ("sqnr", "cosine") or not held.parts_db[worst] < RUINED_DB < np.ptp(
-            held.parts_db
-        ):
+        evaluator, parts_db = self.judge.evaluator, held.parts_db
+        if not (evaluator.metric.name in ("sqnr", "cosine") and parts_db.min() < RUINED_DB < np.ptp(parts_db)):
             return None
-        part, db = evaluator.scorer.parts[worst].label, figure(held.parts_db[worst], "dB")
+        part, db = evaluator.scorer.parts[int(parts_db.argmin())].label, figure(parts_db.min(), "dB")
         return Shortfall(
             tr("This metric hides a ruined part: {part} has {db}.", part=part, db=db),
             tr("Run again with --metric auto."),
